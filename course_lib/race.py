@@ -71,7 +71,7 @@ class Race:
 
     @property
     def _target(self) -> Target:
-        return Target(self.world, self.world.defaults.beta if self.beta is None else self.beta)
+        return Target(self.world, self.world.defaults.beta_unless(self.beta))
 
 
 ROUTES: dict[str, Callable[[Race], Route]] = {

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from course_lib.errors import ModelUnavailable
 from course_lib.worlds import gpt2_world, read_table, toy_world
-from tests.small_worlds import tiny_gpt2_world, uneven_world
+from tests.small_worlds import uneven_world
+from tests.tiny_networks import tiny_gpt2_world
 
 ROOT = Path(__file__).resolve().parent.parent
 # The testbed of Antoniadis's book. It is not ours to ship, so tests that need it may skip.

@@ -3,10 +3,8 @@
 import math
 from decimal import Decimal, localcontext
 
-import torch
 from hypothesis import strategies as st
 
-from course_lib.worlds.gpt2 import GrammarWorld
 from course_lib.worlds.table import Entry, table_world
 
 UNEVEN = {
@@ -26,42 +24,6 @@ def world_of(table):
 
 def uneven_world():
     return world_of(UNEVEN)
-
-
-class LetterTokenizer:
-    eos_token_id = 0
-
-    def encode(self, text):
-        return [ord(word[0]) - ord("a") + 1 for word in text.split()]
-
-
-def tiny_gpt2():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    sizes = {"vocab_size": 27, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16}
-    config = GPT2Config(**sizes, initializer_range=0.2, bos_token_id=0, eos_token_id=0)
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        return GPT2LMHeadModel(config).eval().requires_grad_(False)
-
-
-TINY_PROMPTS, TINY_SLOTS = ["x", "y z w"], [["a", "b"], ["c", "d", "a"], ["e", "f"]]
-
-
-def tiny_gpt2_world(trained_blocks=1):
-    def score(sentences):
-        return [(sentence.count("a") + sentence.count("f")) / 3 for sentence in sentences]
-
-    model = tiny_gpt2()
-    return GrammarWorld(model, LetterTokenizer(), TINY_PROMPTS, TINY_SLOTS, score, trained_blocks)
-
-
-def perturbed(policy, scale=0.3, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for weight in policy.parameters():
-            weight += scale * torch.randn(weight.shape, generator=generator, dtype=weight.dtype)
-    return policy
 
 
 _responses = st.lists(st.sampled_from("abc"), max_size=3).map(" ".join)

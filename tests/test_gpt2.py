@@ -9,13 +9,7 @@ from pytest import approx
 from course_lib.errors import InputError
 from course_lib.worlds import gpt2 as gpt2_module
 from course_lib.worlds import pretrained, sentiment, tree_network
-from tests.small_worlds import (
-    TINY_SLOTS,
-    LetterTokenizer,
-    perturbed,
-    tiny_gpt2,
-    tiny_gpt2_world,
-)
+from tests.tiny_networks import TINY_SLOTS, LetterTokenizer, perturbed, tiny_gpt2, tiny_gpt2_world
 
 
 def plain_token_logp(model, tokenizer, slots, prompt, response):
@@ -40,9 +34,7 @@ def test_tree_scoring_matches_transformers_after_the_weights_have_moved(monkeypa
     monkeypatch.setattr(tree_network, "CHUNK", chunk)
     world, model = tiny_gpt2_world(blocks), tiny_gpt2()
     policy = perturbed(world.new_policy(), 0.1)
-    for block, trained in zip(model.transformer.h[-blocks:], policy.top.blocks, strict=True):
-        block.load_state_dict(trained.state_dict())
-    model.transformer.ln_f.load_state_dict(policy.top.norm.state_dict())
+    model.transformer.load_state_dict(policy.body.transformers_state())
     batch = world.enumeration.batch
     assert_scores_match(world, policy, batch, model, LetterTokenizer(), TINY_SLOTS)
 

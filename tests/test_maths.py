@@ -13,7 +13,8 @@ from course_lib import maths
 from course_lib.exact import Target, prefix_values
 from course_lib.maths import k1, k2, k3
 from course_lib.maths.preferences import population_loss, win_rate
-from tests.small_worlds import perturbed, uneven_world
+from tests.small_worlds import uneven_world
+from tests.tiny_networks import perturbed
 
 
 def t(values):

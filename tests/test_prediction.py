@@ -15,7 +15,8 @@ from course_lib.exact import Target, expected_advantage
 from course_lib.race import Race
 from course_lib.routes import DPO, GRPO, PPO, RLOO, Distill, Rejection
 from course_lib.training import Run
-from tests.small_worlds import perturbed, tables, uneven_world, world_of
+from tests.small_worlds import tables, uneven_world, world_of
+from tests.tiny_networks import perturbed
 from tools.random_tables import random_world
 
 

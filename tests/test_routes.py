@@ -23,7 +23,8 @@ from course_lib.routes import (
 )
 from course_lib.training import Run
 from tests.gradients import ascent_direction, finite_difference, plain_objective, problem_of
-from tests.small_worlds import perturbed, uneven_world, world_of
+from tests.small_worlds import uneven_world, world_of
+from tests.tiny_networks import perturbed
 
 BETA = 0.7
 

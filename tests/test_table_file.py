@@ -7,7 +7,8 @@ from pytest import approx
 
 from course_lib.errors import InputError, Notice
 from course_lib.worlds import read_table, table_file, write_table
-from tests.small_worlds import perturbed, tables, world_of
+from tests.small_worlds import tables, world_of
+from tests.tiny_networks import perturbed
 
 HEADER = "prompt,response,probability,reward\n"
 CLEAN = HEADER + "é,a,0.25,1\né,a b,0.75,0\n"

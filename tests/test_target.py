@@ -9,7 +9,8 @@ from pytest import approx
 from course_lib.errors import InputError
 from course_lib.exact import Target, frontier
 from course_lib.maths import kl, objective
-from tests.small_worlds import by_decimals, perturbed, tables, world_of
+from tests.small_worlds import by_decimals, tables, world_of
+from tests.tiny_networks import perturbed
 
 PENCIL = {"p": {"a": (0.5, 0), "b": (0.3, 1), "c": (0.2, 1), "never": (0, 9)}}
 

@@ -8,7 +8,8 @@ from pytest import approx
 
 from course_lib.errors import InputError
 from course_lib.worlds import tree
-from tests.small_worlds import perturbed, tables, uneven_world, world_of
+from tests.small_worlds import tables, uneven_world, world_of
+from tests.tiny_networks import perturbed
 
 
 @given(tables)

@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
         names = ["reference", *(f"{route}-{seed}" for route in routes for seed in range(seeds))]
         require_new(folder / f"{name}.csv" for name in names)
     world = load_task(arguments.task)
-    target = Target(world, world.defaults.beta if beta is None else beta)
+    target = Target(world, world.defaults.beta_unless(beta))
 
     sizes = {name: getattr(arguments, name) for name in ("steps", "group", "pairs", "proposals")}
     race = Race(world, target.beta, **{k: v for k, v in sizes.items() if v is not None})

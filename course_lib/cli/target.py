@@ -11,7 +11,7 @@ from course_lib.race import load_task
 def run(arguments: Namespace) -> int:
     beta = None if arguments.beta is None else check_beta(arguments.beta)
     world = load_task(arguments.task)
-    target = Target(world, world.defaults.beta if beta is None else beta)
+    target = Target(world, world.defaults.beta_unless(beta))
     columns = {
         "reward": target.reward,
         "kl_to_reference": target.kl_to_reference,

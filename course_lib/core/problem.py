@@ -1,7 +1,7 @@
 """What a route may see: policies, a reward and β. π* is not among them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch.nn import Parameter
@@ -49,6 +49,13 @@ class Reward:
 
     def __call__(self, batch: Batch) -> PerSample:
         return self.score(batch)
+
+
+@dataclass(frozen=True)
+class LearnedReward(Reward):
+    """It keeps its `model`, from which a world may start a critic."""
+
+    model: RewardModel = field(kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)

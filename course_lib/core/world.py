@@ -37,15 +37,25 @@ class Defaults:
     learning_rate: float
     group: int
 
+    def beta_unless(self, beta: float | None) -> float:
+        return self.beta if beta is None else beta
+
 
 class World(Protocol):
-    """Prompts, a reference policy and a reward, with responses few enough to list."""
+    """Prompts, a reference policy and a reward.
+
+    Where `is_counted` is false, the responses are too many to list, and `enumeration`,
+    `policy_from` and `locate` raise an InputError.
+    """
 
     prompts: tuple[str, ...]
     reference: Policy
     reward: Reward
-    enumeration: Enumeration
     defaults: Defaults
+    is_counted: bool
+
+    @property
+    def enumeration(self) -> Enumeration: ...
 
     def new_policy(self) -> TrainablePolicy:
         """A trainable copy of the reference."""
@@ -54,7 +64,7 @@ class World(Protocol):
         """The fixed policy that gives the enumeration's responses these log-probabilities."""
 
     def new_critic(self) -> Critic:
-        """An untrained critic, with parameters of its own."""
+        """A critic with parameters of its own, not yet trained as one."""
 
     def new_reward_model(self) -> RewardModel:
         """An untrained reward model, which scores every response 0."""

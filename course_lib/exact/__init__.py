@@ -1,7 +1,17 @@
 """Ground truth: π*, exact distances from it, and where each route will settle."""
 
+from course_lib.exact.estimate import Estimate, EstimatedTarget
 from course_lib.exact.prediction import Prediction
 from course_lib.exact.prefixes import prefix_values
 from course_lib.exact.target import Frontier, Measurement, Target, frontier
 
-__all__ = ["Frontier", "Measurement", "Prediction", "Target", "frontier", "prefix_values"]
+__all__ = [
+    "Estimate",
+    "EstimatedTarget",
+    "Frontier",
+    "Measurement",
+    "Prediction",
+    "Target",
+    "frontier",
+    "prefix_values",
+]

@@ -20,6 +20,11 @@ class CosineAdam:
         self._squares = [torch.zeros_like(weight) for weight in self._weights]
         self._counts = [weight.new_zeros((), dtype=torch.float32) for weight in self._weights]
 
+    @property
+    def state(self) -> list[Tensor]:
+        """The weights and all that Adam remembers of them, to be read or written in place."""
+        return [*self._weights, *self._means, *self._squares, *self._counts]
+
     def gradients(self, loss: Tensor) -> Sequence[Tensor]:
         return torch.autograd.grad(loss, self._weights, materialize_grads=True)
 

@@ -3,24 +3,35 @@
 import torch
 
 from course_lib.core import Batch, Comparisons, Reward, World
+from course_lib.core.problem import LearnedReward
 from course_lib.core.settings import check_count, check_positive
 from course_lib.core.shapes import PerSample
 from course_lib.errors import TrainingError
+from course_lib.hardware.memory import explaining_memory
 from course_lib.maths import preference_loss
 from course_lib.training.optimiser import CosineAdam
 
 MOST_PAIRS = 1024  # for each prompt in one step; a smaller data set is used whole
 
 
+@explaining_memory("batch_size, or the world's trained_blocks")
 def fit_reward_model(
     world: World,
     comparisons: Comparisons,
     *,
     steps: int = 200,
     learning_rate: float | None = None,
+    batch_size: int | None = None,
     seed: int = 0,
 ) -> Reward:
-    """The world's kind of reward model, fitted by Bradley–Terry. Use it by `world.with_reward`."""
+    """The world's kind of reward model, fitted by Bradley–Terry. Use it by `world.with_reward`.
+
+    A step uses `batch_size` pairs for each prompt: unless given, up to 1,024 in a counted world,
+    and the world's group on free text.
+    """
+    if batch_size is None:
+        batch_size = MOST_PAIRS if world.is_counted else world.defaults.group
+    check_count("batch_size", batch_size)
     rate = world.defaults.learning_rate if learning_rate is None else learning_rate
     model, pairs = world.new_reward_model(), comparisons.chosen.group
     total = pairs * len(comparisons.chosen.prompts)
@@ -29,7 +40,7 @@ def fit_reward_model(
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         for step in range(steps):
-            some = comparisons if pairs <= MOST_PAIRS else comparisons.draw(MOST_PAIRS)
+            some = comparisons if pairs <= batch_size else comparisons.draw(batch_size)
             misfit = preference_loss(model(some.chosen), model(some.rejected)).mean()
             if not misfit.isfinite():
                 raise TrainingError(
@@ -42,4 +53,4 @@ def fit_reward_model(
     def score(batch: Batch) -> PerSample:
         return model(batch)
 
-    return Reward(score)
+    return LearnedReward(score, model=model)

@@ -5,33 +5,29 @@ import copy
 import math
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
-from typing import NoReturn, Self
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from course_lib.core import Problem, Route, Update, World
-from course_lib.core.settings import check_count, check_positive
+from course_lib.core.settings import check_beta, check_count, check_positive
 from course_lib.errors import InputError, TrainingError
-from course_lib.exact import Measurement, Prediction, Target
+from course_lib.exact import Estimate, EstimatedTarget, Prediction, Target
 from course_lib.exact.prediction import predict
+from course_lib.hardware.memory import explaining_memory
+from course_lib.training import saved_run
+from course_lib.training.checkpoint import Checkpoint, checkpoint_of
 from course_lib.training.diagnosis import likely_cause
 from course_lib.training.interrupts import deferred_interrupt
 from course_lib.training.meter import Meter
 from course_lib.training.optimiser import CosineAdam
 
-
-@dataclass(frozen=True)
-class Checkpoint(Measurement):
-    """A measurement, and what had been spent by then over all prompts."""
-
-    step: int
-    samples: int
-    reward_calls: int
-    seconds: float
-    stats: Mapping[str, float]
+TO_LOWER = "group (batch_size for DPO and rejection), or the world's trained_blocks"
 
 
 class Run:
@@ -39,6 +35,9 @@ class Run:
 
     A run draws from a random stream of its own. Its result depends on its seed alone: not on
     other runs, on how often it is measured, or on where it is stopped and continued.
+
+    It is measured `checkpoints` times: exactly in a counted world (50), and from samples in a free
+    one (4). `measured_against` replaces that yardstick, say by one with the true reward.
     """
 
     def __init__(
@@ -50,17 +49,20 @@ class Run:
         steps: int | None = None,
         learning_rate: float | None = None,
         seed: int = 0,
-        checkpoints: int = 50,
+        checkpoints: int | None = None,
+        measured_against: Target | EstimatedTarget | None = None,
     ) -> None:
         defaults = world.defaults
         self.world = world
-        self.target = Target(world, defaults.beta if beta is None else beta)
-        if self.target.beta == math.inf:
+        self.beta = check_beta(defaults.beta_unless(beta))
+        if self.beta == math.inf:
             raise InputError("beta (β) must be finite to train: at infinity π* is the reference.")
         self.steps = check_count("steps", defaults.steps if steps is None else steps)
         self.seed = check_count("seed", seed, least=0, most=2**32 - 1)
         rate = defaults.learning_rate if learning_rate is None else learning_rate
-        check_positive("learning_rate", rate)
+        self._rate = check_positive("learning_rate", rate)
+        if checkpoints is None:
+            checkpoints = 50 if world.is_counted else 4
         self._interval = math.ceil(self.steps / check_count("checkpoints", checkpoints))
 
         self.step = 0
@@ -73,7 +75,7 @@ class Run:
             prompts=world.prompts,
             reference=self._meter.policy(world.reference, "reference"),
             reward=self._meter.reward(world.reward),
-            beta=self.target.beta,
+            beta=self.beta,
             new_critic=world.new_critic,
         )
         self.route = copy.copy(route)
@@ -81,9 +83,18 @@ class Run:
             self.policy = world.new_policy()
             self.route.prepare(self._problem)
         weights = [*self.policy.parameters(), *self.route.parameters()]
-        self._optimiser = CosineAdam(weights, rate, self.steps)
+        with explaining_memory(TO_LOWER):
+            self._optimiser = CosineAdam(weights, rate, self.steps)
         self._metered_policy = self._meter.policy(self.policy, "policy")
+        self.measured_against = measured_against or (
+            self.target if world.is_counted else EstimatedTarget(world, self.beta)
+        )
         self._record()
+
+    @cached_property
+    def target(self) -> Target:
+        """The exact π* of the run's own reward and β, in a counted world."""
+        return Target(self.world, self.beta)
 
     @property
     def done(self) -> bool:
@@ -93,29 +104,82 @@ class Run:
     def latest(self) -> Checkpoint:
         return self.history[-1]
 
-    def train(self, *, progress: bool = True) -> Self:
-        """Go on to the last step. After an interruption, call it again."""
+    def train(self, *, progress: bool = True, autosave: str | Path | None = None) -> Self:
+        """Go on to the last step. After an interruption, call it again.
+
+        With `autosave`, the run is saved to that file at each checkpoint and on Ctrl-C, and a run
+        that has not started goes on from the file if there is one.
+        """
+        if autosave is not None and self.step == 0 and Path(autosave).exists():
+            self.restore(autosave)
+        elif autosave is not None:
+            self.save(autosave)  # a place that cannot be written is found before any work
         hidden = not progress or self.done
         with tqdm(desc=self.route.name, total=self.steps, initial=self.step, disable=hidden) as bar:
             while not self.done:
-                self.advance()
+                with deferred_interrupt() as interrupted:
+                    self._advance(None, interrupted)
+                    if autosave is not None:
+                        self.save(autosave)
                 bar.set_postfix_str(f"KL to target {self.latest.kl_to_target:.3g}", refresh=False)
                 bar.update(self.step - bar.n)
         return self
 
     def advance(self, steps: int | None = None) -> Checkpoint:
         """Train for `steps` more, or to the next checkpoint, and measure."""
+        with deferred_interrupt() as interrupted:
+            self._advance(steps, interrupted)
+        return self.latest
+
+    def _advance(self, steps: int | None, interrupted: list[bool]) -> None:
         ahead = self._interval - self.step % self._interval if steps is None else steps
         stop = min(self.step + check_count("steps", ahead), self.steps)
-        with deferred_interrupt() as interrupted:
-            with self._at_work():
-                while self.step < stop and not interrupted:
-                    for update in self.route.step(self._metered_policy, self._problem):
-                        self._apply(update)
-                    self.step += 1
-            if self.latest.step != self.step:
-                self._record()
-        return self.latest
+        with self._at_work():
+            while self.step < stop and not interrupted:
+                for update in self.route.step(self._metered_policy, self._problem):
+                    self._apply(update)
+                self.step += 1
+        self._meter.latest.clear()  # they hold the last step's graph
+        if self.latest.step != self.step:
+            self._record()
+
+    def save(self, path: str | Path) -> None:
+        """Write all that `restore` needs. It replaces only an earlier save of the same run."""
+        state = {
+            "settings": self._settings(),
+            "step": self.step,
+            "tensors": [tensor.detach().cpu() for tensor in self._optimiser.state],
+            "route": saved_run.route_state(self.route),
+            "random_state": self._random_state,
+            "spent": [self._meter.samples, self._meter.reward_calls, self._seconds],
+            "history": [asdict(checkpoint) for checkpoint in self.history],
+        }
+        saved_run.write_run(Path(path), state)
+
+    def restore(self, path: str | Path) -> Self:
+        """Become the run that was saved there, which had the same route, world and settings."""
+        saved = saved_run.read_run(Path(path), self._settings())
+        with torch.no_grad():
+            for mine, theirs in zip(self._optimiser.state, saved["tensors"], strict=True):
+                mine.copy_(theirs)
+        vars(self.route).update(saved["route"])
+        self.step, self._random_state = saved["step"], saved["random_state"]
+        self._meter.samples, self._meter.reward_calls, self._seconds = saved["spent"]
+        self.history = [checkpoint_of(fields) for fields in saved["history"]]
+        return self
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "route": self.route.name,
+            **{f"the route's {k}": v for k, v in saved_run.route_settings(self.route).items()},
+            "prompts": list(self.world.prompts),
+            "beta": self.beta,
+            "steps": self.steps,
+            "learning_rate": self._rate,
+            "seed": self.seed,
+            "weight shapes": [list(tensor.shape) for tensor in self._optimiser.state],
+            **({saved_run.START_REWARD: self.history[0].reward} if self.world.is_counted else {}),
+        }
 
     def predict(self) -> Prediction:
         """Where the route will settle, from its expected gradient or its data. Trains nothing."""
@@ -140,16 +204,17 @@ class Run:
         raise TrainingError(f"{self.route.name} stopped at step {self.step + 1}: {reason}")
 
     def _record(self) -> None:
-        self.history.append(
-            Checkpoint(
-                **asdict(self.target.measure(self.policy)),
-                step=self.step,
-                samples=self._meter.samples,
-                reward_calls=self._meter.reward_calls,
-                seconds=self._seconds,
-                stats={name: torch.as_tensor(value).item() for name, value in self._stats.items()},
-            )
-        )
+        # The reference's samples are there already, and the policy starts as the reference.
+        reuse = self.step == 0 and isinstance(self.measured_against, EstimatedTarget)
+        measured = self.measured_against.measure(self.world.reference if reuse else self.policy)
+        spent = {
+            "step": self.step,
+            "samples": self._meter.samples,
+            "reward_calls": self._meter.reward_calls,
+            "seconds": self._seconds,
+            "stats": {name: torch.as_tensor(value).item() for name, value in self._stats.items()},
+        }
+        self.history.append(checkpoint_of(asdict(measured) | spent))
 
     @contextlib.contextmanager
     def _at_work(self) -> Iterator[None]:
@@ -157,7 +222,7 @@ class Run:
         outside, started = torch.get_rng_state(), time.perf_counter()
         torch.set_rng_state(self._random_state)
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), explaining_memory(TO_LOWER):
                 yield
         finally:
             self._random_state = torch.get_rng_state()
@@ -165,7 +230,7 @@ class Run:
             self._seconds += time.perf_counter() - started
 
     def __repr__(self) -> str:
-        return (
-            f"<{self.route.name} at step {self.step:,} of {self.steps:,}: "
-            f"{self.latest.kl_to_target:.3g} nats from π*, reward {self.latest.reward:.3f}>"
-        )
+        latest = self.latest
+        exact = f"{latest.kl_to_target:.3g} nats from π*, reward {latest.reward:.3f}"
+        standing = str(latest) if isinstance(latest, Estimate) else exact
+        return f"<{self.route.name} at step {self.step:,} of {self.steps:,}: {standing}>"

@@ -16,7 +16,7 @@ def beta_slider(
     world: World, *, prompt: str | None = None, beta: float | None = None
 ) -> widgets.Widget:
     """π_ref against π*, and π*'s place on the frontier, for β from 1/64 to 16."""
-    slider = beta_control(world.defaults.beta if beta is None else beta)
+    slider = beta_control(world.defaults.beta_unless(beta))
     return Explorer(BetaScenes(world), beta=slider, prompt=prompt_menu(world, prompt))
 
 

@@ -4,7 +4,7 @@ In each slot of the grammar, the model's softmax is renormalised over the words 
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from course_lib.core import Batch, Critic, Defaults, RewardModel, TrainablePolic
 from course_lib.core.settings import check_count
 from course_lib.core.shapes import PerSample, PerToken, Scalar
 from course_lib.errors import InputError
+from course_lib.hardware.devices import CPU, choose_device
 from course_lib.worlds import pretrained
+from course_lib.worlds.network.body import Body
 from course_lib.worlds.sentiment import positive_probability
 from course_lib.worlds.table import TableWorld
 from course_lib.worlds.tree import Ints, PerBranch, PrefixTree
-from course_lib.worlds.tree_network import FrozenTrunk, TrainedTop
+from course_lib.worlds.tree_network import FrozenTrunk
 from course_lib.worlds.tree_policy import BranchSoftmax
 
 PROMPTS = ("The movie was", "The food was", "Her new book is", "I thought the show was")
@@ -37,17 +39,38 @@ def gpt2_world(*, trained_blocks: int = 1) -> World:
     The first call downloads two models. A policy trains the last `trained_blocks` of the six.
     """
     model, tokenizer = pretrained.load(pretrained.LANGUAGE_MODEL, "AutoModelForCausalLM")
-    return GrammarWorld(model, tokenizer, PROMPTS, SLOTS, positive_probability, trained_blocks)
+    body = Body(model, check_count("trained_blocks", trained_blocks), choose_device())
+    return GrammarWorld(body, tokenizer, PROMPTS, SLOTS, positive_probability)
 
 
-class GrammarPolicy(nn.Module):
-    def __init__(self, tree: PrefixTree, trunk: FrozenTrunk) -> None:
-        super().__init__()
-        self._tree, self._word_vectors = tree, trunk.word_vectors
-        self.top = TrainedTop(trunk)
+class _OnTrunk:
+    """A trainable copy of GPT-2's last blocks, on the shared trunk."""
+
+    def __init__(self, tree: PrefixTree, trunk: FrozenTrunk, head: Tensor) -> None:
+        self._tree, self._trunk, self.head = tree, trunk, head
+        self.body = trunk.body.trainable()
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        yield from self.body.trained()
+        if isinstance(self.head, nn.Parameter):
+            yield self.head
+
+    def _outputs(self, nodes: Ints) -> Tensor:
+        """For every node of the tree, the head's outputs in float64: 0 except at `nodes`."""
+        needed = torch.from_numpy(np.unique(nodes))
+        outputs = (self._trunk.under(self.body, needed) @ self.head.T).cpu().double()
+        table = outputs.new_zeros(self._tree.node_count, len(self.head))
+        return table.index_copy(0, needed, outputs)
 
     def branch_logits(self, nodes: Ints) -> PerBranch:
-        return _at_branches(self._tree, self.top, self._word_vectors, nodes)
+        """The head's score for each branch that leaves `nodes`."""
+        tree = self._tree
+        return self._outputs(nodes)[torch.from_numpy(tree.parent), torch.from_numpy(tree.token)]
+
+
+class GrammarPolicy(_OnTrunk):
+    def __init__(self, tree: PrefixTree, trunk: FrozenTrunk) -> None:
+        super().__init__(tree, trunk, trunk.word_vectors)
 
     def logp(self, batch: Batch) -> PerToken:
         logits = self.branch_logits(self._tree.parent[self._tree.branches(batch)])
@@ -61,44 +84,27 @@ class GrammarPolicy(nn.Module):
         return self._tree.walk(prompts, group, draw)
 
 
-class GrammarCritic(nn.Module):
+class GrammarCritic(_OnTrunk):
     def __init__(self, tree: PrefixTree, trunk: FrozenTrunk) -> None:
-        super().__init__()
-        self._tree = tree
-        self.top = TrainedTop(trunk)
-        self.weight = nn.Parameter(torch.zeros(trunk.states.shape[-1]))
+        super().__init__(tree, trunk, nn.Parameter(torch.zeros_like(trunk.word_vectors[:1])))
 
-    def forward(self, batch: Batch) -> PerToken:
-        prefixes = torch.from_numpy(self._tree.parent[self._tree.branches(batch)])
-        nodes, places = prefixes.unique(return_inverse=True)
-        values: PerToken = (self.top(nodes) @ self.weight).double()[places]
-        return values * batch.mask
+    def __call__(self, batch: Batch) -> PerToken:
+        prefixes = self._tree.parent[self._tree.branches(batch)]
+        return self._outputs(prefixes)[torch.from_numpy(prefixes), 0] * batch.mask
 
 
-class GrammarRewardModel(nn.Module):
+class GrammarRewardModel(_OnTrunk):
     """A response's score is a sum over its words, each scored in the light of its prefix."""
 
     def __init__(self, tree: PrefixTree, trunk: FrozenTrunk) -> None:
-        super().__init__()
-        self._tree = tree
-        self.top = TrainedTop(trunk)
-        self.head = nn.Parameter(torch.zeros_like(trunk.word_vectors))
+        super().__init__(tree, trunk, nn.Parameter(torch.zeros_like(trunk.word_vectors)))
 
-    def forward(self, batch: Batch) -> PerSample:
+    def __call__(self, batch: Batch) -> PerSample:
         branches = self._tree.branches(batch)
-        scores = _at_branches(self._tree, self.top, self.head, self._tree.parent[branches])
-        return scores[torch.from_numpy(branches)].sum(-1)
+        return self.branch_logits(self._tree.parent[branches])[torch.from_numpy(branches)].sum(-1)
 
     def penalty(self) -> Scalar:
-        return self.head.square().sum() / 2
-
-
-def _at_branches(tree: PrefixTree, top: TrainedTop, head: Tensor, nodes: Ints) -> PerBranch:
-    """The head's score for each branch that leaves `nodes`, in float64; the others are 0."""
-    needed = torch.from_numpy(np.unique(nodes))
-    table = torch.zeros(tree.node_count, len(tree.vocabulary), dtype=torch.float64)
-    table = table.index_copy(0, needed, (top(needed) @ head.T).double())
-    return table[torch.from_numpy(tree.parent), torch.from_numpy(tree.token)]
+        return self.head.square().sum().cpu() / 2
 
 
 class GrammarWorld(TableWorld):
@@ -108,24 +114,22 @@ class GrammarWorld(TableWorld):
 
     def __init__(
         self,
-        model: Any,
+        body: Body,
         tokenizer: Any,
         prompts: Sequence[str],
         slots: Sequence[Sequence[str]],
         score: Callable[[Sequence[str]], Sequence[float]],
-        trained_blocks: int,
     ) -> None:
-        check_count("trained_blocks", trained_blocks, most=model.config.n_layer)
         responses = dict.fromkeys(itertools.product(*slots), True)
         tree = PrefixTree(dict.fromkeys(prompts, responses))
         word_ids = [tokenizer.eos_token_id, *(_word_id(tokenizer, w) for w in tree.vocabulary[1:])]
         prompt_ids = [tokenizer.encode(prompt) for prompt in prompts]
-        self._trunk = FrozenTrunk(model, tree, prompt_ids, word_ids, trained_blocks)
+        self._trunk = FrozenTrunk(body, tree, prompt_ids, word_ids)
         with torch.no_grad():
             logits = GrammarPolicy(tree, self._trunk).branch_logits(tree.parent)
         sentences = [f"{prompt} {' '.join(words)}." for prompt in prompts for words in responses]
-        rewards = torch.tensor(score(sentences), dtype=torch.float64).view(len(prompts), -1)
-        super().__init__(tree, logits, rewards)
+        rewards = torch.tensor(score(sentences), dtype=torch.float64, device=CPU)
+        super().__init__(tree, logits, rewards.view(len(prompts), -1))
 
     def new_policy(self) -> TrainablePolicy:
         return GrammarPolicy(self._tree, self._trunk)

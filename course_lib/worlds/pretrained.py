@@ -8,8 +8,9 @@ from typing import Any
 from course_lib.errors import ModelUnavailable
 
 LANGUAGE_MODEL = "distilbert/distilgpt2"
+LARGER_MODEL = "openai-community/gpt2"
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-MEGABYTES = {LANGUAGE_MODEL: 355, SENTIMENT_MODEL: 270}
+MEGABYTES = {LANGUAGE_MODEL: 355, LARGER_MODEL: 550, SENTIMENT_MODEL: 270}
 
 
 def load(name: str, auto_class: str) -> tuple[Any, Any]:
@@ -25,7 +26,7 @@ def load(name: str, auto_class: str) -> tuple[Any, Any]:
         return model.float().eval().requires_grad_(False), tokenizer
 
     # The hub's client, the network stack and the weight reader each have errors of their own.
-    with contextlib.suppress(Exception), _without_progress_bars(transformers):
+    with contextlib.suppress(Exception), without_progress_bars(transformers):
         return attempt(local_files_only=True)
     size = f" ({MEGABYTES[name]} MB, once)" if name in MEGABYTES else ""
     print(f"Downloading {name} from Hugging Face{size}.", file=sys.stderr)
@@ -48,7 +49,7 @@ def is_cached(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _without_progress_bars(transformers: Any) -> Iterator[None]:
+def without_progress_bars(transformers: Any) -> Iterator[None]:
     logging = transformers.utils.logging
     were_shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()

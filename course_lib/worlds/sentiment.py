@@ -1,4 +1,4 @@
-"""The reward of the GPT-2 world: a sentiment classifier's probability of "positive"."""
+"""The reward of the GPT-2 worlds: a sentiment classifier's probability of "positive"."""
 
 import contextlib
 import hashlib
@@ -6,7 +6,9 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import torch
@@ -14,9 +16,11 @@ from tqdm import tqdm
 
 from course_lib.errors import InputError
 from course_lib.files import write_whole
+from course_lib.hardware.devices import choose_device
 from course_lib.worlds import pretrained
+from course_lib.worlds.network.products import Affine
 
-BATCH_SIZE = 64
+BATCH_SIZE = 16
 
 
 def cache_folder() -> Path:
@@ -40,14 +44,37 @@ def positive_probability(sentences: Sequence[str]) -> list[float]:
 
 
 def _classify(sentences: Sequence[str]) -> list[float]:
-    name = pretrained.SENTIMENT_MODEL
-    model, tokenizer = pretrained.load(name, "AutoModelForSequenceClassification")
-    positive = model.config.label2id["POSITIVE"]
-    scores: list[float] = []
-    starts = range(0, len(sentences), BATCH_SIZE)
-    for start in tqdm(starts, desc="Scoring every sentence, once", leave=False):
-        chunk = list(sentences[start : start + BATCH_SIZE])
-        encoded = tokenizer(chunk, padding=True, return_tensors="pt")
-        logits = model(encoded["input_ids"], attention_mask=encoded["attention_mask"]).logits
-        scores += torch.softmax(logits.double(), -1)[:, positive].tolist()
-    return scores
+    return Classifier(choose_device())(sentences)
+
+
+class Classifier:
+    """P(positive) for each text, in float32. The model is loaded when it is first needed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    @cached_property
+    def _model_and_tokenizer(self) -> tuple[Any, Any]:
+        name = pretrained.SENTIMENT_MODEL
+        model, tokenizer = pretrained.load(name, "AutoModelForSequenceClassification")
+        for path, layer in list(model.named_modules()):
+            if isinstance(layer, torch.nn.Linear):
+                model.set_submodule(path, Affine(layer.weight, layer.bias))
+        return model.to(self._device), tokenizer
+
+    def __call__(self, texts: Sequence[str]) -> list[float]:
+        model, tokenizer = self._model_and_tokenizer
+        positive = model.config.label2id["POSITIVE"]
+        distinct = sorted(dict.fromkeys(texts), key=len)  # so that a chunk needs little padding
+        scores: dict[str, float] = {}
+        starts = range(0, len(distinct), BATCH_SIZE)
+        for start in tqdm(starts, desc="Scoring sentences", leave=False, delay=5):
+            chunk = distinct[start : start + BATCH_SIZE]
+            encoded = tokenizer(chunk, padding=True, truncation=True)
+            ids, mask = (
+                torch.tensor(encoded[name], device=self._device)
+                for name in ("input_ids", "attention_mask")
+            )
+            logits = model(ids, attention_mask=mask).logits.cpu().double()
+            scores.update(zip(chunk, logits.softmax(-1)[:, positive].tolist(), strict=True))
+        return [scores[text] for text in texts]

@@ -102,6 +102,7 @@ class TableWorld:
     """The reference and the reward are looked up, and so is the policy that is trained."""
 
     defaults = TABLE_DEFAULTS
+    is_counted = True
 
     def __init__(self, tree: PrefixTree, logits: PerBranch, rewards: PerResponse) -> None:
         self._tree, self._logits = tree, logits

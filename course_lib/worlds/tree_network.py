@@ -4,18 +4,18 @@ The tree is laid out as one long sequence. Each token takes its position from it
 attends to its ancestors alone, which gives it the state it would have in its own sentence.
 """
 
-import copy
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor, nn
+from jaxtyping import Int
+from torch import Tensor
 
+from course_lib.hardware.devices import CPU
+from course_lib.worlds.network.attention import Attend, by_mask
+from course_lib.worlds.network.body import Body, Hidden
 from course_lib.worlds.tree import ENDED, PrefixTree
 
 Nodes = Int[Tensor, " node"]
-Hidden = Float[Tensor, "node feature"]
 
 CHUNK = 512  # nodes in one pass; attention costs the square of this
 
@@ -28,50 +28,37 @@ class FrozenTrunk:
 
     def __init__(
         self,
-        model: Any,
+        body: Body,
         tree: PrefixTree,
         prompt_ids: Sequence[Sequence[int]],
         word_ids: Sequence[int],
-        trained_blocks: int,
     ) -> None:
-        body = model.transformer
-        self.top_blocks, self.final_norm = body.h[-trained_blocks:], body.ln_f
-        self.word_vectors = model.lm_head.weight[list(word_ids)].clone()
-
+        self.body, self.word_vectors = body, body.words[list(word_ids)]
         ids, lines = _lay_out(tree, prompt_ids, word_ids)
         longest = max(map(len, lines))
-        self._lines = torch.tensor([line + line[-1:] * (longest - len(line)) for line in lines])
-        positions = torch.tensor([len(line) - 1 for line in lines])
-        embedded = body.wte(torch.tensor(ids)) + body.wpe(positions)
-        self.states = self.run(body.h[:-trained_blocks], embedded, torch.arange(len(ids)))
+        padded = [line + line[-1:] * (longest - len(line)) for line in lines]
+        self._lines = torch.tensor(padded, device=CPU)
+        tokens = torch.tensor(ids, device=body.device)
+        positions = torch.tensor([len(line) - 1 for line in lines], device=body.device)
+        self._states = self._run(
+            lambda places, attend: body.trunk(tokens[places], positions[places], attend),
+            torch.arange(len(ids), device=CPU),
+        )
 
-    def run(self, blocks: Iterable[nn.Module], inputs: Hidden, nodes: Nodes) -> Hidden:
-        """What `blocks` make of `inputs` at `nodes`, computing only those and their ancestors."""
-        outputs = []
+    def under(self, body: Body, nodes: Nodes) -> Hidden:
+        """The last hidden states at `nodes`, with the top of `body`."""
+        return self._run(lambda places, attend: body.top(self._states[places], attend), nodes)
+
+    def _run(self, compute: Callable[[Nodes, Attend], Hidden], nodes: Nodes) -> Hidden:
+        """Only `nodes` and their ancestors are computed."""
+        outputs, device = [], self.body.device
         for chunk in nodes.split(CHUNK):
             needed, renumbered = self._lines[chunk].unique(return_inverse=True)
-            mask = inputs.new_full((len(needed),) * 2, torch.finfo(inputs.dtype).min)
-            mask.scatter_(1, torch.searchsorted(needed, self._lines[needed]), 0.0)
-            hidden = inputs[needed][None]
-            for block in blocks:
-                hidden = block(hidden, attention_mask=mask[None, None])
-            outputs.append(hidden[0, renumbered[:, -1]])
+            visible = torch.zeros((len(needed),) * 2, dtype=torch.bool, device=CPU)
+            visible.scatter_(1, torch.searchsorted(needed, self._lines[needed]), True)
+            hidden = compute(needed.to(device), by_mask(visible.to(device)))
+            outputs.append(hidden[renumbered[:, -1].to(device)])
         return torch.cat(outputs)
-
-
-class TrainedTop(nn.Module):
-    """A trainable copy of GPT-2's last blocks, on the shared trunk."""
-
-    def __init__(self, trunk: FrozenTrunk) -> None:
-        super().__init__()
-        self._trunk = trunk
-        # The copies keep the original's eval mode: dropout would make two scorings disagree.
-        self.blocks = copy.deepcopy(trunk.top_blocks).requires_grad_(True)
-        self.norm = copy.deepcopy(trunk.final_norm).requires_grad_(True)
-
-    def forward(self, nodes: Nodes) -> Hidden:
-        hidden: Hidden = self.norm(self._trunk.run(self.blocks, self._trunk.states, nodes))
-        return hidden
 
 
 def _lay_out(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from course_lib.core import Batch
 from course_lib.core.shapes import PerToken
+from course_lib.hardware.devices import CPU
 from course_lib.worlds.tree import IMPOSSIBLE, PADDING, Ints, PerBranch, PrefixTree, TreeBatch
 
 SAFE_LOGIT = 300.0  # exp can neither overflow nor vanish below this size
@@ -63,7 +64,7 @@ class BranchSoftmax:
 def _draw(running: np.ndarray, first: Ints, stop: Ints, shape: tuple[int, ...]) -> Ints:
     """Items from `first` up to `stop`. Item i has the weight running[i + 1] − running[i]."""
     low, high = running[first], running[stop]
-    points = low + (high - low) * torch.rand(shape, dtype=torch.float64).numpy()
+    points = low + (high - low) * torch.rand(shape, dtype=torch.float64, device=CPU).numpy()
     return running.searchsorted(np.minimum(points, np.nextafter(high, 0)), side="right") - 1
 
 

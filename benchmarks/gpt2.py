@@ -1,0 +1,230 @@
+"""One RLOO step on distilgpt2, beside TRL's RLOOTrainer: `python benchmarks/gpt2.py [--json]`.
+
+Each contender has a process of its own with the same settings, and they take turns a step at a
+time, so that a busy moment on the machine falls on all alike. A step samples 8 responses of
+exactly 16 tokens to each of 4 prompts, scores them under the policy and the reference, and makes
+one Adam update in float32. The reward costs nothing, since it would be the same for all.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+# Of equal length, since TRL scores left-padded GPT-2 prompts wrongly.
+PROMPTS = (
+    "The movie last night was",
+    "Her new book is really",
+    "I thought the show was",
+    "The food at this place",
+)
+GROUP, TOKENS, BETA, RATE = 8, 16, 0.1, 1e-5
+WIDTH, BLOCKS, WORDS, PROMPT_TOKENS = 768, 6, 50_257, 5
+CONTENDERS = {
+    "trl": "TRL's RLOOTrainer, all weights",
+    "same": "ours, the same update",
+    "default": "ours, the laptop's default (last two blocks: a different update)",
+    "plain": "ours, the same update with COURSE_PLAIN=1",
+}
+Turn = Callable[[], None]  # reports the step just made, and waits for the next turn
+
+
+def score(texts: Sequence[str]) -> list[float]:
+    return [text.count("e") / len(text) for text in texts]
+
+
+def train_trl(steps: int, turn: Turn) -> None:
+    import transformers
+    from datasets import Dataset
+    from trl import RLOOConfig, RLOOTrainer
+
+    from course_lib.worlds.pretrained import LANGUAGE_MODEL
+
+    class Turns(transformers.TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            turn()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            turn()
+
+    def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        return score([prompt + text for prompt, text in zip(prompts, completions, strict=True)])
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = RLOOConfig(
+            output_dir=folder,
+            max_steps=steps,
+            per_device_train_batch_size=len(PROMPTS) * GROUP,
+            num_generations=GROUP,
+            max_completion_length=TOKENS,
+            generation_kwargs={"eos_token_id": WORDS},  # no token has this id, so none ends early
+            beta=BETA,
+            learning_rate=RATE,
+            # Everything that costs time and is not part of the update is off.
+            gradient_checkpointing=False,
+            disable_dropout=True,
+            max_grad_norm=0.0,
+            optim="adamw_torch_fused",
+            use_cpu=True,
+            bf16=False,
+            model_init_kwargs={"dtype": "float32"},
+            logging_strategy="no",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        data = Dataset.from_dict({"prompt": list(PROMPTS) * steps})
+        RLOOTrainer(LANGUAGE_MODEL, reward, config, data, callbacks=[Turns()]).train()
+
+
+def train_ours(contender: str, steps: int, turn: Turn) -> None:
+    import torch
+
+    from course_lib.core import Defaults
+    from course_lib.exact import EstimatedTarget
+    from course_lib.routes import RLOO
+    from course_lib.training import Run
+    from course_lib.worlds import pretrained
+    from course_lib.worlds.free.language import Language
+    from course_lib.worlds.free.world import LAPTOP_BLOCKS, FreeWorld
+    from course_lib.worlds.network.body import Body
+
+    class Timed(RLOO):
+        def step(self, policy: Any, problem: Any) -> Any:
+            yield from super().step(policy, problem)
+            turn()
+
+    os.environ["COURSE_PLAIN"] = str(int(contender == "plain"))
+    model, tokenizer = pretrained.load(pretrained.LANGUAGE_MODEL, "AutoModelForCausalLM")
+    body = Body(model, LAPTOP_BLOCKS if contender == "default" else "all", torch.device("cpu"))
+    del model
+    language = Language(tokenizer, body.config, TOKENS, one_sentence=False)
+    language.ends.fill_(False)
+    assert {len(ids) for ids in language.prompt_ids(PROMPTS)} == {PROMPT_TOKENS}
+    world = FreeWorld(language, body, PROMPTS, score, Defaults(BETA, steps, RATE, GROUP))
+    target = EstimatedTarget(world, BETA, samples=2, reference_samples=2)
+    run = Run(Timed(GROUP), world, checkpoints=1, measured_against=target)
+    turn()
+    run.train(progress=False)
+
+
+def work(contender: str, steps: int, pipe: Connection) -> None:
+    started = time.perf_counter()
+
+    def turn() -> None:
+        nonlocal started
+        pipe.send((time.perf_counter() - started, peak_gib()))
+        pipe.recv()
+        started = time.perf_counter()
+
+    with contextlib.redirect_stdout(sys.stderr):
+        if contender == "trl":
+            train_trl(steps, turn)
+        else:
+            train_ours(contender, steps, turn)
+
+
+def peak_gib() -> float:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset / 2**30
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def gigaflop(trained_blocks: int | None) -> float:
+    """The least that a step can multiply: sampling, the reference, and the gradient."""
+    block, head = 2 * 12 * WIDTH**2, 2 * WIDTH * WORDS
+    later = len(PROMPTS) * GROUP * (TOKENS - 1)
+    places, rows = len(PROMPTS) * PROMPT_TOKENS + later, len(PROMPTS) + later
+    if trained_blocks is None:
+        return 4 * (BLOCKS * block * places + head * rows) / 1e9
+    return ((BLOCKS + 3 * trained_blocks) * block * places + 3 * head * rows) / 1e9
+
+
+def product_limit() -> float:
+    """GFLOP/s on large square matrices, with the better of PyTorch's two kernels."""
+    import torch
+
+    from course_lib.worlds.network.products import product
+
+    square, best = torch.randn(2048, 2048), float("inf")
+    for multiply in (torch.mm, product) * 3:
+        started = time.perf_counter()
+        multiply(square, square)
+        best = min(best, time.perf_counter() - started)
+    return 2 * 2048**3 / best / 1e9
+
+
+def measure(steps: int) -> dict[str, Any]:
+    context = multiprocessing.get_context("spawn")
+    pipes, workers, limits = {}, [], []
+    seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    peaks = {}
+    try:
+        for name in CONTENDERS:
+            pipes[name], theirs = context.Pipe()
+            workers.append(context.Process(target=work, args=(name, steps + 1, theirs)))
+            workers[-1].start()
+            theirs.close()
+            pipes[name].recv()
+        for _ in range(steps + 1):
+            for name, pipe in pipes.items():
+                pipe.send(None)
+                took, peaks[name] = pipe.recv()
+                seconds[name].append(took)
+            limits.append(product_limit())
+    except EOFError:
+        sys.exit("A contender failed: see above. TRL comes with `python start.py test`.")
+    finally:
+        for worker in workers:
+            worker.terminate()
+    median = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    limit = max(limits)
+    return {
+        "ratio": median["trl"] / median["same"],
+        "default_ratio": median["trl"] / median["default"],
+        "seconds": median,
+        "peak_gib": peaks,
+        "product_limit_gflops": limit,
+        "share_of_limit": {
+            name: gigaflop(2 if name == "default" else None) / took / limit
+            for name, took in median.items()
+        },
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--steps", type=int, default=5, help="timed, after one to warm up")
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error("--steps must be at least 1")
+    result = measure(arguments.steps)
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+        return
+    print(f"Matrix products reach {result['product_limit_gflops']:.0f} GFLOP/s here.")
+    for name, label in CONTENDERS.items():
+        took = result["seconds"][name]
+        print(
+            f"{took:6.2f} s  {result['seconds']['trl'] / took:4.1f} times TRL  "
+            f"{result['peak_gib'][name]:.1f} GiB  "
+            f"{result['share_of_limit'][name]:4.0%} of that  {label}"
+        )
+
+
+if __name__ == "__main__":
+    main()

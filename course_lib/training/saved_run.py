@@ -1,0 +1,99 @@
+"""A run on disk: one file of tensors and plain values, which holds no code."""
+
+import dataclasses
+import math
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from course_lib.core import Route
+from course_lib.errors import InputError
+from course_lib.files import replacing
+
+KIND, FORMAT = "routes-to-pistar run", 1
+START_REWARD = "the reference's reward"  # stands for the world, which is not saved
+_PLAIN = (bool, int, float, str, type(None))
+_PARTS = ("settings", "step", "tensors", "route", "random_state", "spent", "history")
+
+
+def route_settings(route: Route) -> dict[str, Any]:
+    names = _argument_names(route)
+    return {name: v for name, v in vars(route).items() if name in names and type(v) in _PLAIN}
+
+
+def route_state(route: Route) -> dict[str, Any]:
+    """The numbers and tensors that a route keeps between steps, such as an adapted β.
+
+    Its weights are saved with the optimiser's, and `prepare` draws the same data again.
+    """
+    arguments = _argument_names(route)
+    return {
+        name: value
+        for name, value in vars(route).items()
+        if name not in arguments and type(value) in (*_PLAIN, Tensor)
+    }
+
+
+def _argument_names(route: Route) -> set[str]:
+    return {f.name for f in dataclasses.fields(route)} if dataclasses.is_dataclass(route) else set()
+
+
+def write_run(path: Path, state: Mapping[str, Any]) -> None:
+    _check_replaceable(path, state["settings"], state["step"])
+    with replacing(path) as partial, partial.open("wb") as file:
+        torch.save({"kind": KIND, "format": FORMAT, **state}, file)
+
+
+def _check_replaceable(path: Path, settings: Mapping[str, Any], step: int) -> None:
+    """A save may replace only an earlier save of the same run."""
+    if not path.exists():
+        return
+    try:
+        saved_step = read_run(path, settings)["step"]
+    except InputError as error:
+        raise InputError(f"{error} It was left as it is: save under another name.") from None
+    if saved_step > step:
+        raise InputError(
+            f"{path}: holds this run at step {saved_step:,}, which is past step {step:,}. "
+            "Restore it to go on from there, or save under another name."
+        )
+
+
+def read_run(path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved state, if it is whole and was saved with these settings."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not look at the checksums
+                raise ValueError
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        kind, version = saved["kind"], saved["format"]
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    except Exception:  # a damaged archive or pickle fails in many ways
+        kind = version = None
+    if kind == KIND and version != FORMAT:
+        raise InputError(f"{path}: has format {version}. Update the course, which reads {FORMAT}.")
+    if kind != KIND or any(part not in saved for part in _PARTS):
+        raise InputError(f"{path}: is not a saved run, or is damaged.")
+    # Over the saved names, so that a setting added to a route later does not lock a file out.
+    for name, theirs in saved["settings"].items():
+        if not _same(name, settings.get(name), theirs):
+            raise InputError(
+                f"{path}: was saved from another run, with {name} = {_short(theirs)} where this "
+                f"one has {_short(settings.get(name))}."
+            )
+    return dict(saved)
+
+
+def _same(name: str, mine: Any, theirs: Any) -> bool:
+    if name == START_REWARD:  # another processor rounds differently
+        return math.isclose(mine, theirs, rel_tol=1e-3, abs_tol=1e-6)
+    return bool(mine == theirs)
+
+
+def _short(value: Any) -> str:
+    return repr(value) if len(repr(value)) < 80 else f"{value!r:.77}…"

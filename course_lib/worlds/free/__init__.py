@@ -1,0 +1,1 @@
+"""GPT-2 writing free text, where responses can be sampled and scored but not listed."""

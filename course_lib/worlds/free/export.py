@@ -1,0 +1,47 @@
+"""A trained policy, as a folder that transformers loads."""
+
+import tempfile
+from pathlib import Path
+
+from course_lib.core import Policy
+from course_lib.errors import InputError
+from course_lib.files import require_new
+from course_lib.worlds import pretrained
+from course_lib.worlds.free.models import TextModel
+
+
+def save_pretrained(folder: str | Path, policy: Policy) -> None:
+    """Write a policy of the free GPT-2 to a new folder, for `from_pretrained(folder)`.
+
+    Its `generate` samples as the policy does: from the whole softmax, with the same endings.
+    """
+    import transformers
+
+    if not isinstance(policy, TextModel):
+        raise InputError(
+            "Only a policy of free_gpt2_world is a whole language model. Save a counted one "
+            "with write_table."
+        )
+    folder, language = Path(folder), policy.language
+    require_new([folder])
+    with pretrained.without_progress_bars(transformers):
+        state = {f"transformer.{k}": v for k, v in policy.body.transformers_state().items()}
+        model = transformers.GPT2LMHeadModel.from_pretrained(
+            None, config=policy.body.config, state_dict=state
+        )
+        model.generation_config = transformers.GenerationConfig(
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=language.max_tokens,
+            eos_token_id=language.ends.nonzero()[:, 0].tolist(),
+            pad_token_id=language.end,
+        )
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                partial = Path(scratch, "model")
+                model.save_pretrained(partial)
+                language.tokenizer.save_pretrained(partial)
+                partial.rename(folder)
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be written ({error.strerror}).") from None

@@ -1,0 +1,97 @@
+"""What counts as a response: any tokens, up to one that ends it or to a limit on the length."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from course_lib.core import Batch
+from course_lib.core.settings import check_count
+from course_lib.errors import InputError
+from course_lib.hardware.devices import CPU
+from course_lib.worlds.free.batch import Pool, TextBatch
+
+MAX_RESPONSES = 50_000  # in one batch, over all prompts: about half an hour on two cores
+_ENDS_A_SENTENCE = re.compile(r"[.!?\n]")
+
+
+class Language:
+    def __init__(self, tokenizer: Any, config: Any, max_tokens: int, one_sentence: bool) -> None:
+        self.tokenizer, self._context = tokenizer, config.n_positions
+        self.max_tokens = check_count("max_tokens", max_tokens, most=self._context - 1)
+        self.end: int = tokenizer.eos_token_id
+        self.ends = torch.zeros(config.vocab_size, dtype=torch.bool, device=CPU)
+        self.ends[self.end] = True
+        if one_sentence:
+            texts = tokenizer.batch_decode([[token] for token in range(config.vocab_size)])
+            self.ends[[i for i, text in enumerate(texts) if _ENDS_A_SENTENCE.search(text)]] = True
+
+    def blank(self, prompts: Sequence[str], group: int) -> TextBatch:
+        """A batch whose responses are still to be written."""
+        prompt_ids = self.prompt_ids(prompts)
+        size = len(prompts) * check_count("group", group)
+        if size > MAX_RESPONSES:
+            raise InputError(
+                f"{size:,} responses at once is past free text's limit of {MAX_RESPONSES:,}. "
+                "Lower group, or the pairs of DPO, or the proposals of Rejection."
+            )
+        with CPU:
+            index = torch.arange(size).view(-1, group)
+            tokens, lengths = (
+                torch.full((size, self.max_tokens), self.end),
+                torch.zeros(size).long(),
+            )
+        pool = Pool(self, prompt_ids, index.flatten() // group, tokens, lengths)
+        return TextBatch(pool, prompts, index)
+
+    def prompt_ids(self, prompts: Sequence[str]) -> list[list[int]]:
+        if isinstance(prompts, str) or not prompts or not all(isinstance(p, str) for p in prompts):
+            raise InputError("prompts must be a list of one or more texts, such as ['It was'].")
+        encoded = [self.tokenizer.encode(prompt) or [self.end] for prompt in prompts]
+        for prompt, ids in zip(prompts, encoded, strict=True):
+            if len(ids) + self.max_tokens > self._context:
+                raise InputError(
+                    f"The prompt {prompt[:40]!r}… has {len(ids):,} tokens. With max_tokens = "
+                    f"{self.max_tokens:,}, that is past the model's {self._context:,} positions."
+                )
+        return encoded
+
+    def own(self, batch: Batch) -> TextBatch:
+        if not isinstance(batch, TextBatch) or batch.pool.language is not self:
+            raise InputError(
+                "This batch is from another world. Make the world once and use it throughout, "
+                "or carry the text over with `decode` and `encode`."
+            )
+        return batch
+
+    def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:
+        groups = {len(group) for group in responses}
+        if len(prompts) != len(responses) or len(groups) != 1 or isinstance(responses[0], str):
+            raise InputError("responses must hold one list for each prompt, all of one length.")
+        batch = self.blank(prompts, groups.pop())
+        for row, text in enumerate(text for group in responses for text in group):
+            ids = self._spelled(text)
+            batch.pool.tokens[row, : len(ids)], batch.pool.lengths[row] = ids, len(ids)
+        return batch
+
+    def _spelled(self, text: str) -> Tensor:
+        ids: list[int] = self.tokenizer.encode(text)
+        if len(ids) > self.max_tokens:
+            raise InputError(
+                f"{text[:60]!r} has {len(ids):,} tokens; max_tokens is {self.max_tokens}."
+            )
+        if self.ends[ids[:-1]].any():
+            raise InputError(
+                f"{text[:60]!r} goes on after a token that ends a response. Make the world with "
+                "one_sentence=False to allow several sentences."
+            )
+        is_complete = len(ids) == self.max_tokens or (ids and self.ends[ids[-1]])
+        return torch.tensor(ids if is_complete else [*ids, self.end], device=CPU)
+
+    def decode(self, batch: Batch) -> list[list[str]]:
+        return [
+            [self.tokenizer.decode([t for t in response if t != self.end]) for response in group]
+            for group in self.own(batch).tokens.tolist()
+        ]

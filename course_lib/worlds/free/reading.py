@@ -1,0 +1,99 @@
+"""Running a body over responses that are already written."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from course_lib.worlds.free.batch import Pool
+from course_lib.worlds.network.body import Body, Hidden
+from course_lib.worlds.network.layout import Layout
+from course_lib.worlds.network.products import Tape
+
+Responses = Int[Tensor, " response"]
+ByToken = Float[Tensor, "response token"]
+
+PLACES_AT_ONCE = 4096
+MOST_TRUNK_NUMBERS = 2**26  # 256 MiB; a larger pool's trunk is computed at each use
+
+
+def in_chunks(compute: Callable[[Responses], Tensor], pool: Pool, responses: Responses) -> Tensor:
+    return torch.cat([compute(chunk) for chunk in responses.split(chunk_size(pool))])
+
+
+def chunk_size(pool: Pool) -> int:
+    return max(1, PLACES_AT_ONCE // (pool.tokens.shape[1] + max(map(len, pool.prompt_ids))))
+
+
+def keeps_trunk(body: Body, pool: Pool) -> bool:
+    return body.has_trunk and pool.tokens.numel() * body.config.n_embd <= MOST_TRUNK_NUMBERS
+
+
+class Reading:
+    """The last hidden state after each prompt, and then after each response token.
+
+    Unless `whole`, a response's last token is left out, since nothing is predicted from it. Then
+    `hidden[rows[i]]` is the state from which token `step[i]` of response `line[i]` was drawn.
+    """
+
+    def __init__(
+        self, body: Body, pool: Pool, responses: Responses, whole: bool, tape: Tape | None = None
+    ) -> None:
+        prompts, owners, layout = _lay_out(body, pool, responses, whole)
+        if keeps_trunk(body, pool):
+            states = _remembered_trunk(body, pool, responses)[layout.line, layout.step]
+            inputs = torch.cat([*(pool.prompt_states[p, body.is_mixed] for p in prompts), states])
+        else:
+            inputs = body.trunk(layout.ids, layout.positions, layout.attend)
+        hidden = body.top(inputs, layout.attend, tape)
+        self.hidden: Hidden = torch.cat(
+            [hidden[layout.prompt_ends], hidden[layout.prompt_places :]]
+        )
+
+        def count(size: int) -> Tensor:
+            return torch.arange(size, device=body.device)
+
+        self.rows = torch.cat([owners.to(body.device), len(prompts) + count(len(layout.line))])
+        self.line = torch.cat([count(len(responses)), layout.line])
+        self.step = torch.cat([torch.zeros_like(count(len(responses))), layout.step + 1])
+        self._shape = (len(responses), pool.tokens.shape[1] + whole)
+
+    def by_token(self, values: Tensor) -> ByToken:
+        """One value for each of `rows` as a rectangle, with 0 as padding, on the CPU in float64."""
+        return (
+            values.new_zeros(self._shape).index_put((self.line, self.step), values).cpu().double()
+        )
+
+
+def _lay_out(
+    body: Body, pool: Pool, responses: Responses, whole: bool
+) -> tuple[list[int], Tensor, Layout]:
+    prompts, owners = pool.owners[responses].unique(return_inverse=True)
+    ids = [pool.prompt_ids[prompt] for prompt in prompts.tolist()]
+    counts = pool.lengths[responses] - (0 if whole else 1)
+    return (
+        prompts.tolist(),
+        owners,
+        Layout(ids, owners, pool.tokens[responses], counts, body.device),
+    )
+
+
+@torch.no_grad()
+def _remembered_trunk(body: Body, pool: Pool, responses: Responses) -> Tensor:
+    memo = pool.memo("trunk", body.is_mixed)
+    missing = memo.missing(responses)
+    if len(missing):
+        prompts, _, layout = _lay_out(body, pool, missing, whole=True)
+        hidden = body.trunk(layout.ids, layout.positions, layout.attend)
+        remember_prompts(body, pool, prompts, hidden)
+        states = hidden.new_zeros((len(missing), pool.tokens.shape[1], hidden.shape[1]))
+        states[layout.line, layout.step] = hidden[layout.prompt_places :]
+        memo.store(missing, states)
+    return memo.fetch(responses)
+
+
+def remember_prompts(body: Body, pool: Pool, prompts: list[int], hidden: Hidden) -> None:
+    sizes = [len(pool.prompt_ids[prompt]) for prompt in prompts]
+    for prompt, states in zip(prompts, hidden[: sum(sizes)].split(sizes), strict=True):
+        pool.prompt_states.setdefault((prompt, body.is_mixed), states.clone())

@@ -1,0 +1,134 @@
+"""The free GPT-2: any token may follow any other, so π* exists but cannot be written down."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+
+from course_lib.core import Batch, Critic, Defaults, Enumeration, Policy, Reward, World
+from course_lib.core.problem import LearnedReward
+from course_lib.core.shapes import PerResponse, PerSample
+from course_lib.errors import InputError
+from course_lib.hardware import budget
+from course_lib.hardware.devices import CPU, choose_device, has_bfloat16
+from course_lib.hardware.memory import explaining_memory
+from course_lib.worlds import pretrained
+from course_lib.worlds.free.language import Language
+from course_lib.worlds.free.models import TextCritic, TextPolicy, TextReference, TextRewardModel
+from course_lib.worlds.network.body import Body, TrainedBlocks
+from course_lib.worlds.sentiment import Classifier
+
+PROMPTS = (
+    "The movie was",
+    "Her new book is",
+    "I thought the show was",
+    "The food at this place is",
+)
+LAPTOP_BLOCKS = 2
+
+
+def free_gpt2_world(
+    *,
+    prompts: Sequence[str] = PROMPTS,
+    max_tokens: int = 16,
+    one_sentence: bool = True,
+    trained_blocks: TrainedBlocks | None = None,
+) -> World:
+    """GPT-2 continuing each prompt as it likes, rewarded for positive sentiment.
+
+    A response ends at GPT-2's end token, after `max_tokens`, or, with `one_sentence`, at a token
+    that holds . ! ? or a line break. Its text follows the prompt as it stands, so it usually
+    starts with a space.
+
+    The gpu budget trains all of GPT-2 small, in mixed precision where the device has bfloat16.
+    The others train the last two blocks of distilgpt2. `trained_blocks` is a number, or "all".
+    """
+    plan, device = budget(), choose_device()
+    on_gpu = plan.name == "gpu"
+    name = pretrained.LARGER_MODEL if on_gpu else pretrained.LANGUAGE_MODEL
+    if trained_blocks is None:
+        trained_blocks = "all" if on_gpu else LAPTOP_BLOCKS
+    defaults = Defaults(
+        beta=0.1,
+        steps=plan.pick(quick=2, laptop=60, gpu=300),
+        learning_rate=3e-5 if trained_blocks == "all" else 2e-4,
+        group=plan.pick(quick=2, laptop=8, gpu=32),
+    )
+    model, tokenizer = pretrained.load(name, "AutoModelForCausalLM")
+    with explaining_memory("the budget"):
+        body = Body(model, trained_blocks, device, mixed=on_gpu and has_bfloat16(device))
+    language = Language(tokenizer, model.config, max_tokens, one_sentence)
+    return FreeWorld(language, body, prompts, Classifier(device), defaults)
+
+
+class FreeWorld:
+    """`score` gives a number from 0 to 1 for each whole text, prompt and response together."""
+
+    is_counted = False
+
+    def __init__(
+        self,
+        language: Language,
+        body: Body,
+        prompts: Sequence[str],
+        score: Callable[[Sequence[str]], Sequence[float]],
+        defaults: Defaults,
+    ) -> None:
+        language.prompt_ids(prompts)
+        self._language, self._body = language, body
+        self.prompts, self.defaults = tuple(prompts), defaults
+        self.reference: Policy = TextReference(language, body)
+
+        def reward(batch: Batch) -> PerSample:
+            groups = zip(batch.prompts, language.decode(batch), strict=True)
+            scores = score([prompt + text for prompt, group in groups for text in group])
+            return torch.tensor(scores, dtype=torch.float64, device=CPU).view(-1, batch.group)
+
+        self.reward = Reward(reward, upper_bound=1.0)
+
+    def new_policy(self) -> TextPolicy:
+        return TextPolicy(self._language, self._body.trainable())
+
+    def new_critic(self) -> Critic:
+        """A copy of the reward model, if the reward was fitted in this world."""
+        model = self.reward.model if isinstance(self.reward, LearnedReward) else None
+        if isinstance(model, TextRewardModel):
+            return model.as_critic()
+        return TextCritic(self._language, self._body.trainable())
+
+    def new_reward_model(self) -> TextRewardModel:
+        return TextRewardModel(self._language, self._body.trainable())
+
+    def with_reward(self, reward: Callable[[Batch], PerSample]) -> Self:
+        changed = copy.copy(self)
+        changed.reward = reward if isinstance(reward, Reward) else Reward(reward)
+        return changed
+
+    def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:
+        return self._language.encode(prompts, responses)
+
+    def decode(self, batch: Batch) -> list[list[str]]:
+        return self._language.decode(batch)
+
+    @property
+    def enumeration(self) -> Enumeration:
+        _cannot_list()
+
+    def policy_from(self, logp: PerResponse) -> Policy:
+        _cannot_list()
+
+    def locate(self, batch: Batch) -> Any:
+        _cannot_list()
+
+    def __repr__(self) -> str:
+        name, body = self._body.config.name_or_path or "GPT-2", self._body
+        trained = f"the last {len(body.upper)} blocks" if body.has_trunk else "all weights"
+        return f"<free text from {name}, training {trained}, on {body.device}>"
+
+
+def _cannot_list() -> NoReturn:
+    raise InputError(
+        "Free text has too many responses to list, so nothing exact can be computed here. "
+        "EstimatedTarget gives the same figures with error bars."
+    )

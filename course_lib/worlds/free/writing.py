@@ -1,0 +1,97 @@
+"""Sampling, a token at a time, from the whole softmax: no temperature, top-k or top-p."""
+
+import torch
+from torch import Tensor
+
+from course_lib.hardware.devices import CPU
+from course_lib.worlds.free.batch import Pool
+from course_lib.worlds.free.reading import ByToken, Responses, keeps_trunk, remember_prompts
+from course_lib.worlds.network import vocabulary
+from course_lib.worlds.network.attention import KeyValueCache
+from course_lib.worlds.network.body import Body, Hidden
+from course_lib.worlds.network.layout import Layout
+from course_lib.worlds.network.products import Tape
+
+
+class Writing:
+    """Fills in `responses` in the pool, and keeps what scoring them would compute again.
+
+    `logp` is each token's log-probability. With a `tape`, `softmax` is that of every row of a
+    `Reading` of the same responses.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, body: Body, pool: Pool, responses: Responses, ends: Tensor, tape: Tape | None
+    ) -> None:
+        self._body, self._pool, self._tape = body, pool, tape
+        device, (size, longest) = body.device, pool.tokens[responses].shape
+        # From the CPU's generator, so that a run's one random stream serves any device.
+        uniform = torch.rand(size, longest, device=CPU).to(device)
+        tokens, ends = pool.tokens[responses].to(device), ends.to(device)
+        lengths = torch.zeros(size, dtype=torch.long, device=device)
+        logp = uniform.new_zeros((size, longest))
+
+        hidden, rows = self._read_prompts(responses)
+        most_rows = len(hidden) + size * (longest - 1) if tape else 0
+        self._probability = hidden.new_empty((most_rows, len(body.words)))
+        self._log_totals: list[Tensor] = []
+        trunk = hidden.new_zeros((size, longest * keeps_trunk(body, pool), hidden.shape[1]))
+        lines = torch.arange(size, device=device)
+        for step in range(longest):
+            softmax = self._softmax(hidden)
+            each = softmax.probability[rows] if step == 0 else softmax.probability
+            drawn = vocabulary.draw(each, uniform[lines, step, None])[:, 0]
+            logit = vocabulary.chosen_logit(hidden, body.words, rows, drawn)
+            tokens[lines, step], logp[lines, step] = drawn, logit - softmax.log_total[rows]
+            lengths[lines] += 1
+
+            goes_on = ~ends[drawn] & (step + 1 < longest)
+            if trunk.numel():  # with the last tokens too, which a reward model will read
+                trunk[lines, step] = self._trunk(drawn, lines, step)
+            lines, drawn = lines[goes_on], drawn[goes_on]
+            if not len(lines):
+                break
+            inputs = trunk[lines, step] if trunk.numel() else self._trunk(drawn, lines, step)
+            positions, reach = self._starts[lines] + step, self._longest_prompt + step + 1
+            hidden = body.top(inputs, self._cache.extending(lines, positions, reach), tape)
+            rows = torch.arange(len(lines), device=device)
+
+        pool.tokens[responses], pool.lengths[responses] = tokens.cpu(), lengths.cpu()
+        self.logp: ByToken = logp.cpu().double()
+        if trunk.numel():
+            pool.memo("trunk", body.is_mixed).store(responses, trunk)
+        del self._cache
+
+    @property
+    def softmax(self) -> vocabulary.Softmax:
+        log_total = torch.cat(self._log_totals)
+        return vocabulary.Softmax(self._probability[: len(log_total)], log_total)
+
+    def _read_prompts(self, responses: Responses) -> tuple[Hidden, Tensor]:
+        """The state after each prompt, computed once for its group; and each response's prompt."""
+        body, pool = self._body, self._pool
+        prompts, owners = pool.owners[responses].unique(return_inverse=True)
+        ids = [pool.prompt_ids[prompt] for prompt in prompts.tolist()]
+        each = torch.arange(len(ids), device=CPU)
+        layout = Layout(ids, each, pool.tokens[each], torch.zeros_like(each), body.device)
+        owners = owners.to(body.device)
+        self._starts = layout.positions[layout.prompt_ends][owners] + 1
+        self._longest_prompt = max(map(len, ids))
+        self._cache = KeyValueCache(self._longest_prompt + pool.tokens.shape[1])
+        attend = self._cache.filling(layout.attend, layout.lines[owners])
+        inputs = body.trunk(layout.ids, layout.positions, attend)
+        if keeps_trunk(body, pool):
+            remember_prompts(body, pool, prompts.tolist(), inputs)
+        return body.top(inputs, attend, self._tape)[layout.prompt_ends], owners
+
+    def _trunk(self, tokens: Tensor, lines: Tensor, step: int) -> Hidden:
+        positions, reach = self._starts[lines] + step, self._longest_prompt + step + 1
+        return self._body.trunk(tokens, positions, self._cache.extending(lines, positions, reach))
+
+    def _softmax(self, hidden: Hidden) -> vocabulary.Softmax:
+        used = sum(map(len, self._log_totals))
+        out = self._probability[used : used + len(hidden)] if self._tape else None
+        softmax = vocabulary.softmax(hidden, self._body.words, out)
+        self._log_totals.append(softmax.log_total)
+        return softmax

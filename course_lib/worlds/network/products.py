@@ -1,0 +1,121 @@
+"""Matrix products, which are nearly all of a network's time.
+
+Two things make them quick on a CPU. `product` picks the kernel and the order of the operands by
+their shapes. A `Tape` lets the pass that carries the gradient reuse the products of sampling.
+With COURSE_PLAIN=1 neither is used.
+"""
+
+import functools
+import os
+import platform
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from course_lib.hardware.devices import CPU
+
+FEW_ROWS = 128  # below this, streaming the weights past the rows beats repacking the weights
+
+
+def is_fast(tensor: Tensor) -> bool:
+    """Do the CPU's fast paths apply to it?"""
+    return (
+        tensor.device.type == "cpu"
+        and tensor.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and os.environ.get("COURSE_PLAIN", "0") in ("", "0")
+    )
+
+
+def product(rows: Tensor, weight: Tensor) -> Tensor:
+    """rows @ weight.T, with no gradient. The result may be laid out by columns."""
+    if not is_fast(rows) or not len(rows):
+        return rows @ weight.T
+    kernel = _onednn if _onednn_works() else nn.functional.linear
+    if len(rows) < FEW_ROWS:
+        return kernel(weight, rows.T.contiguous().T).T
+    return kernel(rows, weight)
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+
+@functools.cache
+def _onednn_works() -> bool:
+    """The operator is private to PyTorch, so it is tried before it is trusted."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    left, right = (torch.arange(n * 3.0, device=CPU).float().view(n, 3) for n in (2, 4))
+    try:
+        return all(
+            torch.equal(_onednn(left, w), left @ w.T) for w in (right, right.T.contiguous().T)
+        )
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+class Tape:
+    """Each layer's outputs: recorded a few rows at a time, then played back all at once."""
+
+    def __init__(self) -> None:
+        self._pieces: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
+        self.is_recording = True
+
+    def record(self, layer: nn.Module, output: Tensor) -> None:
+        self._pieces[layer].append(output)
+
+    def play(self, layer: nn.Module) -> Tensor:
+        pieces = self._pieces[layer]
+        if len(pieces) > 1:
+            pieces[:] = [torch.cat(pieces)]
+        return pieces[0]
+
+
+@torch.no_grad()
+def fingerprint(weights: Iterable[Tensor]) -> list[int]:
+    """A checksum of the bits. Version counters miss an edit through `.data`."""
+    return [int(weight.view(torch.int32).sum(dtype=torch.int32)) for weight in weights]
+
+
+class Affine(nn.Module):
+    """x Wᵀ + b, for a weight of the shape (out, in)."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.detach().contiguous(), requires_grad=False)
+        self.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
+
+    def forward(self, inputs: Tensor, tape: Tape | None = None) -> Tensor:
+        if not is_fast(inputs):
+            return nn.functional.linear(inputs, self.weight, self.bias)
+        known = tape.play(self) if tape and not tape.is_recording else None
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        outputs = _Affine.apply(rows, self.weight, self.bias, known)  # type: ignore[no-untyped-call]
+        if tape and tape.is_recording:
+            tape.record(self, outputs)
+        return outputs.view(*inputs.shape[:-1], len(self.bias))
+
+
+class _Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, rows: Tensor, weight: Tensor, bias: Tensor, known: Tensor | None
+    ) -> Tensor:
+        context.save_for_backward(rows, weight)
+        if known is not None:
+            return known.view_as(known)
+        return product(rows, weight).contiguous().add_(bias)
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), (slope,), needs = context.saved_tensors, outer, context.needs_input_grad
+        return (
+            slope @ weight if needs[0] else None,
+            slope.T @ rows if needs[1] else None,
+            slope.sum(0) if needs[2] else None,
+            None,
+        )

@@ -1,0 +1,83 @@
+"""From hidden states to the 50,257 tokens: half of distilgpt2's work, and most of its memory."""
+
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from course_lib.worlds.network.products import is_fast, product
+
+CHUNK = 256  # rows whose logits are in memory at once, at 200 kB each
+MOST_KEPT = 2048  # rows whose probabilities wait for the gradient; more are computed again
+
+
+class Softmax(NamedTuple):
+    probability: Float[Tensor, "row word"]
+    log_total: Float[Tensor, " row"]
+
+
+def softmax(hidden: Tensor, words: Tensor, out: Tensor | None = None) -> Softmax:
+    """With no gradient. The probabilities are written to `out`, if given."""
+    logits = product(hidden, words)
+    logits = logits.contiguous() if out is None else out.copy_(logits)
+    top = logits.amax(-1, keepdim=True)
+    total = logits.sub_(top).exp_().sum(-1, keepdim=True)
+    return Softmax(logits.div_(total), (top + total.log())[:, 0])
+
+
+def draw(probability: Tensor, uniform: Float[Tensor, "row draw"]) -> Tensor:
+    """Tokens by inverting each row's running total, so the randomness can come from the CPU."""
+    running = probability.cumsum(-1)
+    tokens = torch.searchsorted(running, uniform * running[:, -1:], right=True)
+    return tokens.clamp_max(probability.shape[-1] - 1)
+
+
+def token_logp(
+    hidden: Tensor, words: Tensor, rows: Tensor, tokens: Tensor, known: Softmax | None = None
+) -> Tensor:
+    """log p(tokens[i] | hidden[rows[i]]). `known` is `softmax(hidden, words)`, if it is at hand."""
+    if is_fast(hidden):
+        for_gradient = torch.is_grad_enabled() and hidden.requires_grad
+        return _TokenLogp.apply(hidden, words, rows, tokens, known, for_gradient)  # type: ignore[no-untyped-call]
+    log_total = torch.cat([(part @ words.T).logsumexp(-1) for part in hidden.split(CHUNK)])
+    return chosen_logit(hidden, words, rows, tokens) - log_total[rows]
+
+
+def chosen_logit(hidden: Tensor, words: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    return (hidden[rows] * words[tokens]).sum(-1)
+
+
+class _TokenLogp(torch.autograd.Function):
+    """The gradient is written out, since autograd would make three more arrays of logits."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> Tensor:
+        hidden, words, rows, tokens, known, for_gradient = inputs
+        if known is None and for_gradient and len(hidden) <= MOST_KEPT:
+            known = softmax(hidden, words)
+        if known is None:
+            log_total = torch.cat([softmax(part, words).log_total for part in hidden.split(CHUNK)])
+        else:
+            log_total = known.log_total
+        context.save_for_backward(hidden, words, rows, tokens, known and known.probability)
+        return chosen_logit(hidden, words, rows, tokens) - log_total[rows]
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        # log p = h·w_token − log Σ exp(h·w), so ∂/∂h = w_token − Σ p w, and ∂/∂w = (1[token] − p) h
+        hidden, words, rows, tokens, kept = context.saved_tensors
+        slope = outer[0][:, None]
+        push = -hidden.new_zeros(len(hidden), 1).index_add_(0, rows, slope)
+        to_hidden = torch.zeros_like(hidden).index_add_(0, rows, slope * words[tokens])
+        to_words = None
+        size = CHUNK if kept is None else len(hidden)
+        for part in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            p = softmax(hidden[part], words).probability if kept is None else kept
+            to_hidden[part] += push[part] * (p @ words)
+            if context.needs_input_grad[1]:
+                pushed = push[part] * hidden[part]
+                to_words = p.T @ pushed if to_words is None else to_words.addmm_(p.T, pushed)
+        if to_words is not None:
+            to_words.index_add_(0, tokens, slope * hidden[rows])
+        return to_hidden, to_words, None, None, None, None
