@@ -31,7 +31,7 @@ WIDTH, BLOCKS, WORDS, PROMPT_TOKENS = 768, 6, 50_257, 5
 CONTENDERS = {
     "trl": "TRL's RLOOTrainer, all weights",
     "same": "ours, the same update",
-    "default": "ours, the laptop's default (last two blocks: a different update)",
+    "default": "ours, the laptop's default (the last block: a different update)",
     "plain": "ours, the same update with COURSE_PLAIN=1",
 }
 Turn = Callable[[], None]  # reports the step just made, and waits for the next turn
@@ -199,7 +199,7 @@ def measure(steps: int) -> dict[str, Any]:
         "peak_gib": peaks,
         "product_limit_gflops": limit,
         "share_of_limit": {
-            name: gigaflop(2 if name == "default" else None) / took / limit
+            name: gigaflop(1 if name == "default" else None) / took / limit
             for name, took in median.items()
         },
     }

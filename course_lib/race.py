@@ -1,7 +1,8 @@
 """Tasks and routes by name, each with the settings that suit it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from course_lib.core import Route, World
 from course_lib.core.settings import check_count
@@ -20,12 +21,30 @@ from course_lib.routes import (
 )
 from course_lib.training import Run
 from course_lib.worlds import gpt2_world, read_table, toy_world
+from course_lib.worlds.gpt2 import GrammarWorld
 
 MAX_GROUP = 100_000
 MAX_DATA = 10_000_000  # pairs or proposals for each prompt
-PPO_RATE = 0.4  # of the world's learning rate, since PPO updates four times a step
 DETERMINISTIC = ("exact", "dpo-population")
 ON_FIXED_DATA = ("dpo", "rejection")  # whose end points depend on the seed
+
+
+class Tuning(NamedTuple):
+    """A route's share of the world's steps and learning rate, and any arguments of its own."""
+
+    steps: float = 1.0
+    rate: float = 1.0
+    arguments: Mapping[str, int] = {}
+
+
+ON_TABLES = {"ppo": Tuning(rate=0.4)}  # it updates four times a step
+ON_GPT2 = {
+    "reinforce": Tuning(steps=2),  # with no baseline, it has more noise to average away
+    "ppo": Tuning(steps=0.6, rate=2 / 3, arguments={"epochs": 2}),
+    **dict.fromkeys(("grpo", "grpo-no-std", "grpo-kl-in-reward"), Tuning(steps=0.6, rate=2 / 3)),
+    # A pair's label is mostly noise, and pairs share their prefixes, so many cost little more.
+    "dpo": Tuning(steps=0.7, arguments={"batch_size": 8192}),
+}
 
 
 @dataclass(frozen=True)
@@ -41,19 +60,26 @@ class Race:
     checkpoints: int = 20
 
     def __post_init__(self) -> None:
-        check_count("group", self._group, most=MAX_GROUP)
+        check_count("group", self.group_size, most=MAX_GROUP)
         check_count("pairs", self.pairs, most=MAX_DATA)
         check_count("proposals", self.proposals, most=MAX_DATA)
 
     def run(self, name: str, seed: int = 0) -> Run:
         """The named route, ready to train."""
         check_routes([name])
-        return Run(
+        tunings = ON_GPT2 if isinstance(self.world, GrammarWorld) else ON_TABLES
+        tuning, defaults, route = (
+            tunings.get(name, Tuning()),
+            self.world.defaults,
             ROUTES[name](self),
+        )
+        vars(route).update(tuning.arguments)
+        return Run(
+            route,
             self.world,
             beta=self.beta,
-            steps=self.steps,
-            learning_rate=self.world.defaults.learning_rate * (PPO_RATE if name == "ppo" else 1),
+            steps=round(defaults.steps * tuning.steps) if self.steps is None else self.steps,
+            learning_rate=defaults.learning_rate * tuning.rate,
             seed=seed,
             checkpoints=self.checkpoints,
         )
@@ -66,26 +92,26 @@ class Race:
             yield run
 
     @property
-    def _group(self) -> int:
+    def group_size(self) -> int:
         return self.world.defaults.group if self.group is None else self.group
 
     @property
-    def _target(self) -> Target:
+    def target(self) -> Target:
         return Target(self.world, self.world.defaults.beta_unless(self.beta))
 
 
 ROUTES: dict[str, Callable[[Race], Route]] = {
     "exact": lambda race: ExactGradient(race.world.enumeration),
-    "reinforce": lambda race: Reinforce(race._group),
-    "rloo": lambda race: RLOO(race._group),
-    "ppo": lambda race: PPO(race._group),
-    "grpo": lambda race: GRPO(race._group),
-    "grpo-no-std": lambda race: GRPO(race._group, divide_by_std=False),
-    "grpo-kl-in-reward": lambda race: GRPO(race._group, kl_in="reward"),
+    "reinforce": lambda race: Reinforce(race.group_size),
+    "rloo": lambda race: RLOO(race.group_size),
+    "ppo": lambda race: PPO(race.group_size),
+    "grpo": lambda race: GRPO(race.group_size),
+    "grpo-no-std": lambda race: GRPO(race.group_size, divide_by_std=False),
+    "grpo-kl-in-reward": lambda race: GRPO(race.group_size, kl_in="reward"),
     "dpo-population": lambda race: PopulationDPO(race.world.enumeration),
     "dpo": lambda race: DPO(race.pairs),
     "rejection": lambda race: Rejection(race.proposals),
-    "distill": lambda race: Distill(race._target.policy, race._group),
+    "distill": lambda race: Distill(race.target.policy, race.group_size),
 }
 
 

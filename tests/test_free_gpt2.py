@@ -86,6 +86,7 @@ def test_the_gradient_is_that_of_transformers():
 def test_every_fast_path_agrees_with_plain_pytorch(monkeypatch, blocks, module, name, value):
     monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(vocabulary, "CHUNK", 3)
+    monkeypatch.setattr(vocabulary, "IN_CACHE", 40)
     world = tiny_free_world(blocks)
     policy = perturbed(world.new_policy(), 0.05)
     torch.manual_seed(0)

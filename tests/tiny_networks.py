@@ -62,7 +62,7 @@ def perturbed(policy, scale=0.3, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in policy.parameters():
-            noise = torch.randn(weight.shape, generator=generator, dtype=weight.dtype)
+            noise = torch.randn(weight.shape, generator=generator, dtype=weight.dtype, device="cpu")
             weight += scale * noise.to(weight.device)
     return policy
 
@@ -105,3 +105,22 @@ def alone_in_transformers(model, policy, batch):
             logits = model(torch.tensor([start + response.tolist()])).logits[0, len(start) - 1 : -1]
             logp[row, member, :length] = logits.log_softmax(-1)[range(length), response]
     return logp
+
+
+def every_model_output(world):
+    """Samples, scores and a gradient from each of a world's four models."""
+    torch.default_generator.manual_seed(0)
+    policy, critic, judge = (
+        perturbed(new(), 0.05)
+        for new in (world.new_policy, world.new_critic, world.new_reward_model)
+    )
+    sampled = policy.sample(world.prompts, 5)
+    written = world.encode(world.prompts, world.decode(world.reference.sample(world.prompts, 4)))
+    outputs = []
+    for batch in (sampled, written.take(torch.tensor([[0, 2], [3, 3]], device="cpu"))):
+        outputs += [batch.tokens, batch.mask, world.reward(batch), world.reference.logp(batch)]
+        for model, score in ((policy, policy.logp), (critic, critic), (judge, judge)):
+            scores = score(batch)
+            assert scores.device.type == "cpu"
+            outputs += [scores, *torch.autograd.grad(scores.sum(), list(model.parameters()))]
+    return outputs

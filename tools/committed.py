@@ -35,6 +35,8 @@ def _notebook_problems(path: Path) -> Iterator[str]:
         yield "was not run from top to bottom"
     if "widgets" in notebook.metadata or kinds & {PLOTLY, WIDGET}:
         yield "stores a widget or a plotly figure in place of its picture"
+    if any("the quick budget" in str(cell.outputs) for cell in code):
+        yield "stores outputs from the quick budget"
     if path.stat().st_size > MAX_BYTES:
         yield f"is larger than {MAX_BYTES:,} bytes"
 

@@ -3,6 +3,7 @@
 Outputs are not compared, since timings and samples differ; the notebooks assert their claims.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,7 @@ class SweptNotebook(IPyNbFile):
 
 def pytest_configure(config: pytest.Config) -> None:
     config.option.nbval_current_env = True
+    os.environ.setdefault("COURSE_BUDGET", "quick")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

@@ -13,6 +13,7 @@ from typing import Literal
 from packaging.requirements import Requirement
 
 from course_lib.cli.output import print_json, print_table
+from course_lib.errors import InputError
 
 REINSTALL = "Delete .venv and run `python start.py` again (with conda: `conda env update`)."
 
@@ -64,21 +65,29 @@ def _torch_and_models() -> Iterator[Finding]:
     try:
         import torch
 
+        from course_lib.hardware import budget
         from course_lib.worlds import pretrained, sentiment
 
         cached = {name: pretrained.is_cached(name) for name in pretrained.MEGABYTES}
     except Exception as error:  # a broken binary install fails in many ways
         yield Finding("imports", "problem", f"{type(error).__name__}: {error}", REINSTALL)
         return
-    gpu = torch.cuda.is_available() or torch.backends.mps.is_available()
-    unused = "; a GPU is present, but the course runs on the CPU" if gpu else ""
-    yield Finding("device", "ok", f"cpu, {torch.get_num_threads()} threads{unused}")
+    try:
+        plan = budget()
+        yield Finding("device", "ok", f"{plan.device}; {torch.get_num_threads()} CPU threads")
+        yield Finding("budget", "ok", plan.name)
+        if plan.name != "gpu":
+            del cached[pretrained.LARGER_MODEL]
+    except InputError as error:
+        yield Finding("device", "problem", str(error), "Change or unset that variable.")
     for name, present in cached.items():
         if present:
             yield Finding(name, "ok", "in the cache")
         else:
             size = pretrained.MEGABYTES[name]
-            mend = f"Only for GPT-2. `course target --task gpt2` fetches it ({size} MB)."
+            larger = name == pretrained.LARGER_MODEL
+            fetcher = "Chapter 12" if larger else "`course target --task gpt2`"
+            mend = f"Only for GPT-2. {fetcher} fetches it ({size} MB)."
             yield Finding(name, "note", "not downloaded", mend)
     yield _cache(sentiment.cache_folder())
 

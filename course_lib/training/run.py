@@ -118,20 +118,23 @@ class Run:
         with tqdm(desc=self.route.name, total=self.steps, initial=self.step, disable=hidden) as bar:
             while not self.done:
                 with deferred_interrupt() as interrupted:
-                    self._advance(None, interrupted)
+                    self._advance(None, interrupted, math.inf)
                     if autosave is not None:
                         self.save(autosave)
                 bar.set_postfix_str(f"KL to target {self.latest.kl_to_target:.3g}", refresh=False)
                 bar.update(self.step - bar.n)
         return self
 
-    def advance(self, steps: int | None = None) -> Checkpoint:
-        """Train for `steps` more, or to the next checkpoint, and measure."""
+    def advance(self, steps: int | None = None, *, seconds: float = math.inf) -> Checkpoint:
+        """Train for `steps` more, or to the next checkpoint, and measure.
+
+        If that takes more than `seconds`, it pauses after a step instead, and does not measure.
+        """
         with deferred_interrupt() as interrupted:
-            self._advance(steps, interrupted)
+            self._advance(steps, interrupted, time.perf_counter() + seconds)
         return self.latest
 
-    def _advance(self, steps: int | None, interrupted: list[bool]) -> None:
+    def _advance(self, steps: int | None, interrupted: list[bool], deadline: float) -> None:
         ahead = self._interval - self.step % self._interval if steps is None else steps
         stop = min(self.step + check_count("steps", ahead), self.steps)
         with self._at_work():
@@ -139,6 +142,8 @@ class Run:
                 for update in self.route.step(self._metered_policy, self._problem):
                     self._apply(update)
                 self.step += 1
+                if self.step < stop and not interrupted and time.perf_counter() > deadline:
+                    return
         self._meter.latest.clear()  # they hold the last step's graph
         if self.latest.step != self.step:
             self._record()

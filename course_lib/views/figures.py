@@ -8,10 +8,11 @@ import plotly.graph_objects as go
 
 from course_lib.core import World
 from course_lib.core.settings import check_choice
-from course_lib.exact import Measurement
+from course_lib.exact import EstimatedTarget, Measurement
 from course_lib.training import Run
 from course_lib.views import charts
 from course_lib.views.chart import Mark
+from course_lib.views.scenes.estimates import cross, distance_bars, estimated_frontier, with_marks
 from course_lib.views.scenes.responses import mean_frontier
 from course_lib.views.style import TARGET, colours
 from course_lib.views.to_plotly import to_plotly
@@ -49,29 +50,37 @@ def line_figure(
 def distance_figure(
     title: str, runs: Mapping[str, Run | Sequence[Run]], *, by: Literal["step", "samples"] = "step"
 ) -> go.Figure:
-    """Each run's exact distance from its π*. Of several seeds' runs, it shows the median."""
+    """Each run's distance from its π*, with any error bars. Of several seeds, the median."""
     check_choice("by", by, ("step", "samples"))
-    curves = {}
-    for name, some in runs.items():
+    curves, bars = {}, []
+    for (name, some), colour in zip(runs.items(), colours(list(runs)), strict=True):
         histories = [run.history for run in ([some] if isinstance(some, Run) else some)]
         moments = [m for m in zip(*histories, strict=False) if by == "step" or m[0].samples]
         curves[name] = (
             [getattr(moment[0], by) for moment in moments],
             [statistics.median(c.kl_to_target for c in moment) for moment in moments],
         )
-    return to_plotly(charts.lines(title, curves, by, charts.DISTANCE_LABEL, by == "samples", True))
+        if len(histories) == 1:
+            bars += distance_bars([moment[0] for moment in moments], by, colour)
+    chart = charts.lines(title, curves, by, charts.DISTANCE_LABEL, by == "samples", not bars)
+    return to_plotly(with_marks(chart, bars) if bars else chart)
 
 
 def frontier_figure(
-    title: str, world: World, policies: Mapping[str, Sequence[Measurement]]
+    title: str, world: World | EstimatedTarget, policies: Mapping[str, Sequence[Measurement]]
 ) -> go.Figure:
-    """Paths in the reward–KL plane, each with a dot at its end. Means over prompts."""
+    """Paths in the reward–KL plane, each with a dot at its end. Means over prompts.
+
+    On free text, give an `EstimatedTarget` in place of the world.
+    """
     marks = []
     for (name, points), colour in zip(policies.items(), colours(list(policies)), strict=True):
         x, y = [p.kl_to_reference for p in points], [p.reward for p in points]
         marks.append(Mark("line", x, y, colour, size=1.5))
         marks.append(Mark("points", x[-1:], y[-1:], colour, name, 20 if name == TARGET else 10))
-    return to_plotly(charts.plane(title, mean_frontier(world), marks))
+        marks += cross(points[-1], colour)
+    best = estimated_frontier(world) if isinstance(world, EstimatedTarget) else mean_frontier(world)
+    return to_plotly(charts.plane(title, best, marks))
 
 
 def _floats(numbers: Numbers) -> list[float]:

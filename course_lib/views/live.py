@@ -1,15 +1,18 @@
 """Training that is drawn as it happens."""
 
 import asyncio
+import math
 import time
 from functools import partial
 
 import ipywidgets as widgets
 from IPython.display import display
 
+from course_lib.exact import EstimatedTarget
 from course_lib.training import Run
 from course_lib.views.canvas import Explorer
 from course_lib.views.controls import prompt_menu
+from course_lib.views.scenes.estimates import estimated_training_scene
 from course_lib.views.scenes.target import training_scene
 
 FRAME_SECONDS = 0.08  # the toy would otherwise be done before the eye has found it
@@ -23,13 +26,18 @@ async def watch(run: Run, *, prompt: str | None = None) -> None:
     """
     stop = widgets.Button(description="Stop", icon="stop")
     stop.on_click(lambda _: setattr(stop, "disabled", True))
-    view = Explorer(partial(training_scene, run), [stop], prompt=prompt_menu(run.world, prompt))
+    target = run.measured_against
+    if isinstance(target, EstimatedTarget):  # minutes may lie between its checkpoints
+        scene, seconds = partial(estimated_training_scene, run, target), 1.0
+    else:
+        scene, seconds = partial(training_scene, run), math.inf
+    view = Explorer(scene, [stop], prompt=prompt_menu(run.world, prompt))
     display(view)
     try:
         while not run.done and not stop.disabled:
             started = time.perf_counter()
             with view.showing_errors():
-                run.advance()
+                run.advance(seconds=seconds)
             view.redraw()
             await asyncio.sleep(max(0.02, FRAME_SECONDS - (time.perf_counter() - started)))
     finally:

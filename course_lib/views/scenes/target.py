@@ -51,7 +51,8 @@ class BetaScenes:
 
 def training_scene(run: Run, prompt: str) -> Scene:
     """A run's responses to one prompt beside π*'s, and its distance from π* so far."""
-    row, target, name = prompt_row(run.world, prompt), run.target, run.route.name
+    row, target, name = prompt_row(run.world, prompt), run.measured_against, run.route.name
+    assert isinstance(target, Target)
     with torch.no_grad():
         logp = run.world.enumeration.logp(run.policy)[row]
     policies = {REFERENCE: target.ref_logp[row], name: logp, TARGET: target.logp[row]}

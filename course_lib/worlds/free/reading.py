@@ -94,6 +94,7 @@ def _remembered_trunk(body: Body, pool: Pool, responses: Responses) -> Tensor:
 
 
 def remember_prompts(body: Body, pool: Pool, prompts: list[int], hidden: Hidden) -> None:
-    sizes = [len(pool.prompt_ids[prompt]) for prompt in prompts]
-    for prompt, states in zip(prompts, hidden[: sum(sizes)].split(sizes), strict=True):
-        pool.prompt_states.setdefault((prompt, body.is_mixed), states.clone())
+    for prompt in prompts:
+        size = len(pool.prompt_ids[prompt])
+        pool.prompt_states.setdefault((prompt, body.is_mixed), hidden[:size].clone())
+        hidden = hidden[size:]

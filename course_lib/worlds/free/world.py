@@ -25,7 +25,7 @@ PROMPTS = (
     "I thought the show was",
     "The food at this place is",
 )
-LAPTOP_BLOCKS = 2
+LAPTOP_BLOCKS = 1
 
 
 def free_gpt2_world(
@@ -42,7 +42,7 @@ def free_gpt2_world(
     starts with a space.
 
     The gpu budget trains all of GPT-2 small, in mixed precision where the device has bfloat16.
-    The others train the last two blocks of distilgpt2. `trained_blocks` is a number, or "all".
+    The others train the last block of distilgpt2. `trained_blocks` is a number, or "all".
     """
     plan, device = budget(), choose_device()
     on_gpu = plan.name == "gpu"
@@ -52,7 +52,7 @@ def free_gpt2_world(
     defaults = Defaults(
         beta=0.1,
         steps=plan.pick(quick=2, laptop=60, gpu=300),
-        learning_rate=3e-5 if trained_blocks == "all" else 2e-4,
+        learning_rate=3e-5 if trained_blocks == "all" else 3e-4,
         group=plan.pick(quick=2, laptop=8, gpu=32),
     )
     model, tokenizer = pretrained.load(name, "AutoModelForCausalLM")
@@ -123,7 +123,11 @@ class FreeWorld:
 
     def __repr__(self) -> str:
         name, body = self._body.config.name_or_path or "GPT-2", self._body
-        trained = f"the last {len(body.upper)} blocks" if body.has_trunk else "all weights"
+        trained = (
+            f"{len(body.upper)} of {body.config.n_layer} blocks"
+            if body.has_trunk
+            else "all weights"
+        )
         return f"<free text from {name}, training {trained}, on {body.device}>"
 
 

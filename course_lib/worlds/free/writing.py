@@ -10,7 +10,7 @@ from course_lib.worlds.network import vocabulary
 from course_lib.worlds.network.attention import KeyValueCache
 from course_lib.worlds.network.body import Body, Hidden
 from course_lib.worlds.network.layout import Layout
-from course_lib.worlds.network.products import Tape
+from course_lib.worlds.network.products import Tape, large_empty
 
 
 class Writing:
@@ -34,7 +34,7 @@ class Writing:
 
         hidden, rows = self._read_prompts(responses)
         most_rows = len(hidden) + size * (longest - 1) if tape else 0
-        self._probability = hidden.new_empty((most_rows, len(body.words)))
+        self._probability = large_empty(hidden, most_rows, len(body.words))
         self._log_totals: list[Tensor] = []
         trunk = hidden.new_zeros((size, longest * keeps_trunk(body, pool), hidden.shape[1]))
         lines = torch.arange(size, device=device)

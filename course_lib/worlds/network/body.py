@@ -14,6 +14,7 @@ from course_lib.errors import InputError
 from course_lib.hardware.devices import in_full_precision
 from course_lib.worlds.network.attention import Attend
 from course_lib.worlds.network.products import Affine, Tape
+from course_lib.worlds.network.vocabulary import embed
 
 Hidden = Float[Tensor, "place feature"]
 TrainedBlocks = int | Literal["all"]
@@ -98,8 +99,7 @@ class Body(nn.Module):
 
     def trunk(self, ids: Tensor, positions: Tensor, attend: Attend) -> Hidden:
         """The top's input. Where there is no trunk, that is the embeddings."""
-        embed = nn.functional.embedding
-        hidden = embed(ids, self.words) + embed(positions, self.positions)
+        hidden = embed(ids, self.words) + self.positions[positions]
         return self._through(self.lower, hidden, attend, None)
 
     def top(self, hidden: Hidden, attend: Attend, tape: Tape | None = None) -> Hidden:

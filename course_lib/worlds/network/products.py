@@ -1,8 +1,8 @@
 """Matrix products, which are nearly all of a network's time.
 
-Two things make them quick on a CPU. `product` picks the kernel and the order of the operands by
+Three things make them quick on a CPU. `product` picks the kernel and the order of the operands by
 their shapes. A `Tape` lets the pass that carries the gradient reuse the products of sampling.
-With COURSE_PLAIN=1 neither is used.
+Large results get huge pages. With COURSE_PLAIN=1 none of them is used.
 """
 
 import functools
@@ -12,12 +12,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from course_lib.hardware.devices import CPU
 
 FEW_ROWS = 128  # below this, streaming the weights past the rows beats repacking the weights
+LANES = 8  # rows in one vector register; a part-filled one is slower than a full one
 
 
 def is_fast(tensor: Tensor) -> bool:
@@ -36,8 +38,18 @@ def product(rows: Tensor, weight: Tensor) -> Tensor:
         return rows @ weight.T
     kernel = _onednn if _onednn_works() else nn.functional.linear
     if len(rows) < FEW_ROWS:
-        return kernel(weight, rows.T.contiguous().T).T
+        columns = nn.functional.pad(rows.T, (0, -len(rows) % LANES)).contiguous()
+        return kernel(weight, columns.T).T[: len(rows)]
     return kernel(rows, weight)
+
+
+def large_empty(like: Tensor, *shape: int) -> Tensor:
+    """On Linux, NumPy asks for huge pages, which cost far less to touch for the first time."""
+    return torch.from_numpy(np.empty(shape, np.float32)) if is_fast(like) else like.new_empty(shape)
+
+
+def large_mm(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out=large_empty(left, len(left), right.shape[1]))
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -114,8 +126,8 @@ class _Affine(torch.autograd.Function):
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), (slope,), needs = context.saved_tensors, outer, context.needs_input_grad
         return (
-            slope @ weight if needs[0] else None,
-            slope.T @ rows if needs[1] else None,
+            large_mm(slope, weight) if needs[0] else None,
+            large_mm(slope.T, rows) if needs[1] else None,
             slope.sum(0) if needs[2] else None,
             None,
         )

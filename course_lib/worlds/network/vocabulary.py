@@ -1,4 +1,4 @@
-"""From hidden states to the 50,257 tokens: half of distilgpt2's work, and most of its memory."""
+"""Between hidden states and the 50,257 tokens: half of distilgpt2's work, and most of its memory."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.worlds.network.products import is_fast, product
+from course_lib.worlds.network.products import is_fast, large_empty, large_mm, product
 
 CHUNK = 256  # rows whose logits are in memory at once, at 200 kB each
+IN_CACHE = 2**18  # logits that a processor's cache holds from one operation to the next
 MOST_KEPT = 2048  # rows whose probabilities wait for the gradient; more are computed again
 
 
@@ -17,13 +18,41 @@ class Softmax(NamedTuple):
     log_total: Float[Tensor, " row"]
 
 
+def embed(ids: Tensor, words: Tensor) -> Tensor:
+    return _Embed.apply(ids, words) if is_fast(words) else words[ids]  # type: ignore[no-untyped-call]
+
+
+class _Embed(torch.autograd.Function):
+    """Only so that the gradient, which is 150 MB of mostly zeros, gets huge pages."""
+
+    @staticmethod
+    def forward(context: Any, ids: Tensor, words: Tensor) -> Tensor:
+        context.ids, context.shape = ids, words.shape
+        return words[ids]
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[None, Tensor]:
+        zeros = large_empty(outer[0], *context.shape).zero_()
+        return None, zeros.index_add_(0, context.ids, outer[0])
+
+
 def softmax(hidden: Tensor, words: Tensor, out: Tensor | None = None) -> Softmax:
     """With no gradient. The probabilities are written to `out`, if given."""
-    logits = product(hidden, words)
-    logits = logits.contiguous() if out is None else out.copy_(logits)
+    logits = large_empty(hidden, len(hidden), len(words)) if out is None else out
+    for some in _slices(words, IN_CACHE // len(hidden) if is_fast(hidden) else len(words)):
+        logits[:, some] = product(hidden, words[some])
     top = logits.amax(-1, keepdim=True)
     total = logits.sub_(top).exp_().sum(-1, keepdim=True)
     return Softmax(logits.div_(total), (top + total.log())[:, 0])
+
+
+def _log_total(hidden: Tensor, words: Tensor) -> Tensor:
+    parts = _slices(words, IN_CACHE // len(hidden))
+    return torch.stack([product(hidden, words[some]).logsumexp(-1) for some in parts]).logsumexp(0)
+
+
+def _slices(rows: Tensor, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, len(rows), size)]
 
 
 def draw(probability: Tensor, uniform: Float[Tensor, "row draw"]) -> Tensor:
@@ -40,7 +69,9 @@ def token_logp(
     if is_fast(hidden):
         for_gradient = torch.is_grad_enabled() and hidden.requires_grad
         return _TokenLogp.apply(hidden, words, rows, tokens, known, for_gradient)  # type: ignore[no-untyped-call]
-    log_total = torch.cat([(part @ words.T).logsumexp(-1) for part in hidden.split(CHUNK)])
+    log_total = torch.cat(
+        [(hidden[part] @ words.T).logsumexp(-1) for part in _slices(hidden, CHUNK)]
+    )
     return chosen_logit(hidden, words, rows, tokens) - log_total[rows]
 
 
@@ -57,7 +88,7 @@ class _TokenLogp(torch.autograd.Function):
         if known is None and for_gradient and len(hidden) <= MOST_KEPT:
             known = softmax(hidden, words)
         if known is None:
-            log_total = torch.cat([softmax(part, words).log_total for part in hidden.split(CHUNK)])
+            log_total = torch.cat([_log_total(part, words) for part in hidden.split(2 * CHUNK)])
         else:
             log_total = known.log_total
         context.save_for_backward(hidden, words, rows, tokens, known and known.probability)
@@ -71,13 +102,14 @@ class _TokenLogp(torch.autograd.Function):
         push = -hidden.new_zeros(len(hidden), 1).index_add_(0, rows, slope)
         to_hidden = torch.zeros_like(hidden).index_add_(0, rows, slope * words[tokens])
         to_words = None
-        size = CHUNK if kept is None else len(hidden)
-        for part in (slice(start, start + size) for start in range(0, len(hidden), size)):
+        for part in _slices(hidden, CHUNK if kept is None else len(hidden)):
             p = softmax(hidden[part], words).probability if kept is None else kept
             to_hidden[part] += push[part] * (p @ words)
             if context.needs_input_grad[1]:
                 pushed = push[part] * hidden[part]
-                to_words = p.T @ pushed if to_words is None else to_words.addmm_(p.T, pushed)
+                to_words = (
+                    large_mm(p.T, pushed) if to_words is None else to_words.addmm_(p.T, pushed)
+                )
         if to_words is not None:
             to_words.index_add_(0, tokens, slope * hidden[rows])
         return to_hidden, to_words, None, None, None, None

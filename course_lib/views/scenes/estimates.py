@@ -1,0 +1,67 @@
+"""Measurements from samples, drawn with their error bars: one standard error each way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from course_lib.exact import Estimate, EstimatedTarget, Measurement
+from course_lib.training import Checkpoint, Run
+from course_lib.views import charts
+from course_lib.views.chart import Chart, Mark, Scene, linear_axis
+from course_lib.views.style import colours
+
+
+def estimated_frontier(target: EstimatedTarget) -> charts.Curve:
+    """Down to the lowest β whose log Z the reference's samples can support."""
+    spread = (target.rewards.max() - target.rewards.min()).item() or 1.0
+    betas = [math.inf, *(spread * 2 ** (-half / 2) for half in range(-4, 14))]
+    sure = [at for at in map(target.at, betas) if not at.warning or at.beta == math.inf]
+    return [t.kl_to_reference.mean().item() for t in sure], [t.reward.mean().item() for t in sure]
+
+
+def cross(at: Measurement, colour: str) -> list[Mark]:
+    """The error bars of a point in the reward–KL plane, if it has any."""
+    if not isinstance(at, Estimate):
+        return []
+    x, y, across, up = at.kl_to_reference, at.reward, at.kl_to_reference_error, at.reward_error
+    return [
+        Mark("line", [x - across, x + across], [y, y], colour, size=1.5),
+        Mark("line", [x, x], [y - up, y + up], colour, size=1.5),
+    ]
+
+
+def distance_bars(history: Sequence[Checkpoint], by: str, colour: str) -> list[Mark]:
+    return [
+        Mark(
+            "line",
+            [getattr(c, by)] * 2,
+            [c.kl_to_target - c.kl_to_target_error, c.kl_to_target + c.kl_to_target_error],
+            colour,
+            size=1.5,
+        )
+        for c in history
+        if isinstance(c, Estimate) and math.isfinite(c.kl_to_target)
+    ]
+
+
+def with_marks(chart: Chart, more: Sequence[Mark]) -> Chart:
+    """On a linear y axis from 0, which error bars may cross."""
+    marks = [*chart.marks, *more]
+    y_axis = linear_axis(chart.y.label, [0.0, *(y for mark in marks for y in mark.y)])
+    return replace(chart, marks=marks, y=y_axis)
+
+
+def estimated_training_scene(run: Run, target: EstimatedTarget, prompt: str) -> Scene:
+    history, latest, name = run.history, run.latest, run.route.name
+    assert isinstance(latest, Estimate)
+    colour = colours([name])[0]
+    curve = {name: ([c.step for c in history], [c.kl_to_target for c in history])}
+    distance = charts.lines("How far from π*?", curve, "step", charts.DISTANCE_LABEL)
+    distance = with_marks(distance, distance_bars(history, "step", colour))
+    x, y = [c.kl_to_reference for c in history], [c.reward for c in history]
+    path = [Mark("line", x, y, colour, name), *(m for c in history for m in cross(c, colour))]
+    plane = charts.plane("What does the reward cost?", estimated_frontier(target), path)
+    texts = (f"r = {r:.2f}   {prompt}{text.strip(chr(10))}" for text, r in latest.examples[prompt])
+    progress = f"Step {run.step:,} of {run.steps:,}. Measured at step {latest.step:,}: {latest}"
+    distance = replace(distance, x=linear_axis("step", [0, run.steps]))
+    return Scene([distance, plane], "\n".join([progress, "", *texts]))
