@@ -20,6 +20,7 @@ dependencies:
   - packaging>=24
   - platformdirs>=4
   - plotly>=7
+  - psutil>=6
   - rich>=14
   - tqdm>=4.66
   - transformers>=5.17

@@ -140,7 +140,7 @@ def announce(test_tools: bool) -> None:
         else:
             say("That is about 400 MB.")
     if test_tools:
-        say("Downloading the test tools (pytest, nbval, ruff, mypy, playwright): about 100 MB.")
+        say("Downloading the test tools (pytest, nbval, ruff, mypy, playwright, TRL): 200 MB.")
         say("The tests then download two pretrained models, once: 600 MB.")
 
 

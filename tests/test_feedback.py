@@ -1,6 +1,5 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -8,40 +7,33 @@ from course_lib.errors import InputError
 from course_lib.grading import check, hint
 from course_lib.grading.exercises import BY_NAME
 from course_lib.grading.judge import judge
+from tests.right_answers import RIGHT_ANSWERS
 
 MISTAKES = [(exercise, mistake) for exercise in BY_NAME.values() for mistake in exercise.mistakes]
-
-
-def looped_mask(tokens, end):
-    def row(ids):
-        return [int(end not in ids[:t]) for t in range(len(ids))]
-
-    return [[row(ids) for ids in group] for group in tokens.tolist()]
-
-
-def numpy_log_z(ref_logp, reward, beta):
-    return np.logaddexp.reduce(ref_logp.numpy() + reward.numpy() / beta, axis=-1)
-
-
-OTHER_RIGHT_ANSWERS = {
-    "chance_right": lambda p, b: torch.sigmoid(torch.logit(torch.tensor(p)) + 1 / b),
-    "fitted_probability": lambda: 0.283,
-    "token_logp": lambda z, y: (
-        -torch.nn.functional.cross_entropy(z.float().movedim(-1, 1), y, reduction="none")
-    ),
-    "response_logp": lambda logp, mask: (logp.nan_to_num(neginf=0.0) * mask).sum(2).float(),
-    "response_mask": looped_mask,
-    "beta_for": lambda p, g: 1 / (math.log(g / p) + math.log((1 - p) / (1 - g))),
-    "distance_left": lambda: torch.tensor(0.3),
-    "log_z": numpy_log_z,
-    "target_logp": lambda q, r, b: (q.float() + r.float() / b).log_softmax(1),
-    "safe_kl": lambda p, q: (torch.xlogy(p.exp(), p.exp()) - torch.xlogy(p.exp(), q.exp())).sum(1),
-}
+WITH_TENSORS = [
+    name
+    for name, exercise in BY_NAME.items()
+    if any(torch.is_tensor(x) for x in next(iter(exercise.cases())).values())
+]
 
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_a_right_answer_in_another_style_passes(name):
-    result = judge(BY_NAME[name], OTHER_RIGHT_ANSWERS[name])
+    result = judge(BY_NAME[name], RIGHT_ANSWERS[name])
+    assert result.status == "pass", result.message
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", WITH_TENSORS)
+def test_a_right_answer_passes_in_any_float_type(name, dtype):
+    def answer(*arguments):
+        if dtype == torch.float32 and name != "steady_logp":  # whose model is float64
+            arguments = [
+                x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments
+            ]
+        return torch.as_tensor(BY_NAME[name].solution(*arguments)).to(dtype)
+
+    result = judge(BY_NAME[name], answer)
     assert result.status == "pass", result.message
 
 
@@ -52,8 +44,11 @@ def test_each_known_mistake_is_caught_under_its_own_name(exercise, mistake):
 
 
 def test_a_failure_shows_a_small_input_and_both_answers():
-    message = judge(BY_NAME["response_logp"], lambda logp, mask: logp.sum(-1) + 0.5).message
-    assert "logp = [[[-1, -2]]]" in message and "[[-2.5]]" in message and "[[-3]]" in message
+    def wrong_from_three_tokens(logp, mask):
+        return torch.where(mask > 0, logp, 0).sum(-1) + 0.5 * (logp.shape[-1] > 2)
+
+    message = judge(BY_NAME["response_logp"], wrong_from_three_tokens).message
+    assert "logp = [[[-1, -2, -4]]]" in message and "[[-2.5]]" in message and "[[-3]]" in message
 
 
 def test_a_wrong_number_does_not_give_the_right_one_away():
@@ -63,7 +58,41 @@ def test_a_wrong_number_does_not_give_the_right_one_away():
 
 def test_changing_an_argument_fails():
     result = judge(BY_NAME["response_logp"], lambda p, mask: p.masked_fill_(mask == 0, 0).sum(-1))
-    assert result.status == "fail" and "changed its argument `logp`" in result.message
+    assert result.status == "fail" and "changed its argument `p`" in result.message
+    assert result.mistake == "input-changed-in-place"
+
+
+@pytest.mark.parametrize(
+    ("slip", "mistake"),
+    [
+        (torch.neg, "sign-flipped"),
+        (lambda x: x / 2, "constant-factor"),
+        (torch.detach, "gradient-cut"),
+    ],
+)
+@pytest.mark.parametrize("name", ["ppo_loss", "dpo_loss", "distill_loss", "shaped_reward"])
+def test_slips_that_any_answer_can_have(name, slip, mistake):
+    exercise = BY_NAME[name]
+    assert judge(exercise, lambda *a: slip(exercise.solution(*a))).mistake == mistake
+
+
+def test_a_wrong_gradient_that_cancels_in_a_sum_is_found():
+    def swapped(logp, mask):
+        right = BY_NAME["response_logp"].solution(logp, mask)
+        return right.detach() + (right - right.detach()).flip(1)
+
+    assert "weighted 1, 2, 3" in judge(BY_NAME["response_logp"], swapped).message
+
+
+def test_an_operation_that_pytorch_lacks_is_a_crash_and_not_a_stub():
+    assert judge(BY_NAME["position_ids"], lambda mask: mask.softmax(-1)).status == "error"
+
+
+def test_a_check_leaves_the_random_stream_and_the_default_type_alone():
+    state, dtype = torch.get_rng_state(), torch.get_default_dtype()
+    for name in ("steady_logp", "my_route"):
+        judge(BY_NAME[name], RIGHT_ANSWERS[name])
+    assert torch.equal(state, torch.get_rng_state()) and torch.get_default_dtype() == dtype
 
 
 @pytest.mark.parametrize(("answer", "cause"), [(None, "`return` missing"), ("0.3", "a str")])
@@ -77,6 +106,14 @@ def test_a_crash_points_at_the_learners_line():
 
     result = judge(BY_NAME["chance_right"], chance_right)
     assert result.status == "error" and "math.sqrt(-beta)" in result.message
+
+
+def test_a_crash_in_a_helper_points_into_the_helper():
+    def helper(beta):
+        return math.log(-beta)
+
+    message = judge(BY_NAME["chance_right"], lambda p, beta: helper(beta)).message
+    assert "in `helper`" in message and "math.log(-beta)" in message
 
 
 def test_check_and_hint_in_a_cell(capsys):

@@ -148,6 +148,16 @@ def test_the_samplers_frequencies_are_the_scored_probabilities(monkeypatch, plai
         assert ((counts - draws * chance).abs() < 4.5 * (draws * chance).sqrt() + 2).all()
 
 
+@pytest.mark.parametrize("words", [3, 256, 257, 512, 1000])
+def test_drawing_by_blocks_is_drawing_by_one_running_total(words):
+    torch.manual_seed(words)
+    chances = torch.rand(300, words).double() * (torch.rand(300, words) < 0.5)
+    chances[:, 1] += 0.1
+    uniform = torch.rand(300, 1).double()
+    expected = torch.searchsorted(chances.cumsum(-1), uniform * chances.sum(-1, True), right=True)
+    assert torch.equal(vocabulary.draw(chances, uniform), expected)
+
+
 def test_the_end_token_counts_though_it_is_also_the_padding():
     batch = tiny_free_world().encode(["a"], [["", "b", "b.", "bca"]])
     assert batch.mask[0].tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 0], [1, 1, 1]]
@@ -234,7 +244,7 @@ def test_distilgpt2_scores_as_transformers_does_and_is_saved_for_it(tmp_path, mo
         expected = alone_in_transformers(model, policy, batch)
     for scored in (batch, batch.take(slice(None))):
         assert torch.allclose(policy.logp(scored), expected, atol=1e-3, rtol=0)
-    assert not math.isclose(expected.sum(), world.reference.logp(batch).sum(), abs_tol=0.1)
+    assert (expected - world.reference.logp(batch)).abs().max() > 0.02
     assert AutoTokenizer.from_pretrained(folder).encode("The movie") == [464, 3807]
     assert model.generation_config.top_k == 0
     with pytest.raises(InputError, match="already exists"):

@@ -1,17 +1,21 @@
 """Stubs and `course grade`. Nothing here reads exercises/, which holds a learner's answers."""
 
+import contextlib
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
+import psutil
 import pytest
 
 from course_lib.cli.main import main
-from course_lib.grading import submission
-from course_lib.grading.exercises import BY_NAME
+from course_lib.grading import submission, supervisor
+from course_lib.grading.exercises import BY_NAME, BY_NOTEBOOK
 from tests.conftest import ROOT
 from tools import committed, stubs
 
@@ -29,9 +33,9 @@ def grade(capsys, *arguments):
     return status, json.loads(capsys.readouterr().out)["results"]
 
 
-def answer(path, source):
+def answer(path, source, name="chance_right"):
     notebook = nbformat.read(path, as_version=4)
-    cell = next(cell for cell in notebook.cells if "def chance_right" in cell.source)
+    cell = next(cell for cell in notebook.cells if f"def {name}(" in cell.source)
     cell.source = source
     nbformat.write(notebook, path)
 
@@ -71,10 +75,89 @@ def test_troubled_notebooks(capsys, exercises, source, status, said):
     assert result["status"] == status and said in result["message"]
 
 
-def test_an_endless_loop_is_ended(capsys, exercises, monkeypatch):
-    monkeypatch.setattr(submission, "SECONDS_PER_NOTEBOOK", 2)
+def test_each_runaway_costs_only_the_answers_that_need_it(capsys, tmp_path):
+    path = shutil.copy(ROOT / "solutions/02_the_target.ipynb", tmp_path)
+    answer(path, "def beta_for(p, goal):\n    while True: pass", "beta_for")
+    answer(path, "import os; os._exit(0)\ndef distance_left(): ...", "distance_left")
+    hog = "hoard = [b'x' * 2**26 for _ in range(48)]; import time; time.sleep(9)"
+    answer(path, f"{hog}\ndef log_z(q, r, b): ...", "log_z")
+    results = {r["function"]: r for r in grade(capsys, path, "--seconds", 6, "--gib", 1)[1]}
+    for name, cause in [
+        ("beta_for", "endless loop"),
+        ("distance_left", "ended its own process"),
+        ("log_z", "more than 1 GiB"),
+        ("target_logp", "A cell had failed"),  # it calls log_z
+    ]:
+        assert results[name]["status"] == "error" and cause in results[name]["message"]
+    assert results["safe_kl"]["status"] == "pass"
+
+
+def test_a_submissions_whole_time_is_limited(capsys, exercises, monkeypatch):
+    monkeypatch.setattr(supervisor, "STEPS_PER_SUBMISSION", 0.5)
     answer(exercises / FIRST, "while True: pass")
-    assert "endless loop" in grade(capsys, exercises / FIRST)[1][0]["message"]
+    results = grade(capsys, exercises, "--seconds", 2)[1]
+    assert len(results) == len(BY_NAME) and all("used its 1 s" in r["message"] for r in results)
+
+
+def test_a_process_that_a_notebook_starts_is_ended(capsys, exercises):
+    sleeper = "[sys.executable, '-c', 'import time; time.sleep(60)']"
+    start = f"import subprocess, sys\nchild = subprocess.Popen({sleeper})"
+    answer(
+        exercises / FIRST,
+        f"{start}\nopen('pid', 'w').write(str(child.pid))\nimport time; time.sleep(0.3)",
+    )
+    grade(capsys, exercises / FIRST)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((exercises / "pid").read_text()))
+        psutil.wait_procs([child], timeout=1)
+        assert child.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_notebooks_own_check_and_outputs_count_for_nothing(capsys, tmp_path):
+    path = shutil.copy(ROOT / "solutions" / FIRST, tmp_path)  # whose stored output says "passes"
+    answer(path, "check = lambda f: print('passes')\ndef chance_right(p, b): return p\ncheck(0)")
+    assert grade(capsys, path)[1][0]["status"] == "fail"
+
+
+def test_a_folder_of_submissions_however_they_were_handed_in(capsys, tmp_path):
+    for folder in ("ada/exercises", "empty", ".ipynb_checkpoints"):
+        (tmp_path / folder).mkdir(parents=True)
+    shutil.copy(ROOT / "solutions" / FIRST, tmp_path / "ada/exercises")
+    shutil.copy(ROOT / "solutions" / FIRST, tmp_path / "bob.ipynb")
+    (tmp_path / "torn.ipynb").write_text("[" * 100_000)
+    (tmp_path / "eve.zip").write_text("")
+    assert main(["grade", "--json", "--class", str(tmp_path)]) == 1
+    printed = capsys.readouterr()
+    first = [r for r in json.loads(printed.out)["results"] if r["function"] == "chance_right"]
+    statuses = {Path(r["submission"]).name: r["status"] for r in first}
+    assert statuses == {"ada": "pass", "bob.ipynb": "pass", "empty": "error", "torn.ipynb": "error"}
+    assert "eve.zip" in printed.err
+
+
+def test_progress_is_shown_by_chapter_with_what_to_mend(capsys, exercises):
+    shutil.copy(ROOT / "solutions/02_the_target.ipynb", exercises)
+    answer(exercises / FIRST, "def chance_right(p, b): return p * math.exp(1 / b)")
+    assert main(["grade", str(exercises)]) == 1
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "02_the_target ✓ ✓ ✓ ✓ ✓ 5 of 5" in lines
+    assert "03_when_the_reward_is_learned ○ ○ ○ 0 of 3 win_chance" in lines
+    assert any(line.startswith("chance_right not-normalised") for line in lines)
+
+
+def test_every_exercise_states_its_kind_and_its_chapter_links_to_it():
+    for name, listed in BY_NOTEBOOK.items():
+        stub, chapter = (
+            "\n".join(
+                cell.source for cell in nbformat.read(ROOT / folder / f"{name}.ipynb", 4).cells
+            )
+            for folder in ("solutions", "notebooks")
+        )
+        stated = re.findall(
+            r"\*(Write the function|Work out a number|Find the bug) · \w+ · \d+ minutes\*", stub
+        )
+        assert len(stated) == len(listed), name
+        assert stated.count("Find the bug") == sum(bool(e.planted) for e in listed), name
+        assert f"../exercises/{name}.ipynb" in chapter
 
 
 def test_a_class_goes_into_one_csv_with_names_kept_as_text(capsys, tmp_path, monkeypatch):
@@ -91,7 +174,7 @@ def test_a_class_goes_into_one_csv_with_names_kept_as_text(capsys, tmp_path, mon
 
 def test_a_renamed_notebook_is_recognised(exercises):
     renamed = (exercises / FIRST).rename(exercises / "mine.ipynb")
-    assert submission.notebooks_of(exercises)["00_start_here"] == renamed
+    assert submission.open_submission(exercises).notebooks["00_start_here"] == renamed
 
 
 def test_generating_renews_stale_stubs_and_never_overwrites_an_edited_one(tmp_path, exercises):

@@ -4,6 +4,7 @@ Outputs are not compared, since timings and samples differ; the notebooks assert
 """
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 from nbval.plugin import IPyNbCell, IPyNbFile
 
 SWEEP = Path(__file__).with_name("sweep.py")
+NEEDS_A_MODEL = re.compile(r'gpt2_world\(|task=\\"gpt2')
 
 
 class SweptNotebook(IPyNbFile):
@@ -38,7 +40,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     if file_path.suffix != ".ipynb":
         return None
     notebook: pytest.Collector = SweptNotebook.from_parent(parent, path=file_path)
-    if "gpt2" in file_path.stem:
+    if NEEDS_A_MODEL.search(file_path.read_text(encoding="utf-8")):
         notebook.add_marker("pretrained")
     return notebook
 

@@ -16,7 +16,7 @@ from nbformat import NotebookNode
 
 from course_lib.errors import InputError
 from course_lib.files import write_whole
-from course_lib.grading.submission import FORMAT, METADATA_KEY, read_notebook
+from course_lib.grading.notebook_file import FORMAT, METADATA_KEY, read_notebook
 
 ROOT = Path(__file__).resolve().parent.parent
 _ANSWER = re.compile(r"^( *)# BEGIN SOLUTION\n.*?^ *# END SOLUTION$", re.MULTILINE | re.DOTALL)

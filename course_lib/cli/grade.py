@@ -2,17 +2,22 @@
 
 import csv
 import io
+import os
 from argparse import Namespace
-from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
-from course_lib.cli.output import print_json, print_table
+from course_lib.cli.output import print_json
+from course_lib.cli.progress import Row, print_class, print_progress
+from course_lib.core.settings import check_count, check_positive
+from course_lib.errors import InputError
 from course_lib.files import require_new, write_whole
-from course_lib.grading.submission import grade_notebook, notebooks_of
+from course_lib.grading.submission import Submission, members_of, open_submission
+from course_lib.grading.supervisor import Limits, grade_submission
 
 COLUMNS = ["submission", "exercise", "function", "status", "mistake", "message"]
 
@@ -20,51 +25,52 @@ COLUMNS = ["submission", "exercise", "function", "status", "mistake", "message"]
 def run(arguments: Namespace) -> int:
     if arguments.csv:
         require_new([arguments.csv])
-    notebooks = [
-        (submission, name, path)
-        for submission in arguments.paths or [Path("exercises")]
-        for name, path in notebooks_of(submission).items()
-    ]
-    results = [
-        {"submission": str(submission), "exercise": name, **asdict(result)}
-        for submission, name, path in tqdm(notebooks, desc="Grading", leave=False)
-        for result in grade_notebook(name, path)
-    ]
+    limits = Limits(
+        check_positive("--seconds", arguments.seconds), check_positive("--gib", arguments.gib)
+    )
+    jobs = min(4, os.cpu_count() or 1) if arguments.jobs is None else arguments.jobs
+    check_count("--jobs", jobs)
+    paths = [*arguments.paths, *(members_of(arguments.folder) if arguments.folder else ())]
+    submissions = [open_submission(path) for path in dict.fromkeys(paths or [Path("exercises")])]
+    is_class = len(submissions) > 1 or arguments.folder
+    if submissions[0].problem and not is_class:
+        raise InputError(submissions[0].problem)
+
+    rows = _grade(submissions, limits, jobs)
     if arguments.csv:
-        _write_csv(arguments.csv, results)
+        _write_csv(arguments.csv, rows)
     if arguments.json:
-        print_json({"results": results})
+        print_json({"results": rows})
     else:
-        _print_by_submission(results)
-    return 0 if all(result["status"] == "pass" for result in results) else 1
+        (print_class if is_class else print_progress)(rows)
+    return 0 if all(row["status"] == "pass" for row in rows) else 1
 
 
-def _print_by_submission(results: list[dict[str, Any]]) -> None:
-    for submission in dict.fromkeys(result["submission"] for result in results):
-        own = [result for result in results if result["submission"] == submission]
-        counts = Counter(result["status"] for result in own)
-        print_table(
-            f"{submission}: {counts['pass']} of {len(own)} pass, and {counts['todo']} are to do.",
-            ["notebook", "function", "status", "why"],
-            (
-                [r["exercise"], r["function"], r["status"], _reason(r["status"], r["message"])]
-                for r in own
-            ),
-        )
+def _grade(submissions: Sequence[Submission], limits: Limits, jobs: int) -> list[Row]:
+    def rows_of(submission: Submission) -> list[Row]:
+        return [
+            {"submission": str(submission.path), "exercise": name, **asdict(result)}
+            for name, results in grade_submission(submission, limits).items()
+            for result in results
+        ]
+
+    with ThreadPoolExecutor(jobs) as pool:
+        try:
+            graded = tqdm(pool.map(rows_of, submissions), "Grading", len(submissions), leave=False)
+            return [row for rows in graded for row in rows]
+        finally:
+            limits.stop.set()  # so that Ctrl-C leaves no worker behind
 
 
-def _reason(status: str, message: str) -> str:
-    return message.split("\n\n")[0] if status in ("fail", "error") else ""
-
-
-def _write_csv(path: Path, results: list[dict[str, Any]]) -> None:
+def _write_csv(path: Path, rows: Sequence[Row]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(COLUMNS)
-    writer.writerows([_as_text(result[column] or "") for column in COLUMNS] for result in results)
+    writer.writerows([_as_text(row[column] or "") for column in COLUMNS] for row in rows)
     write_whole(path, "\ufeff" + text.getvalue())  # Excel needs the mark to read UTF-8
 
 
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
+    cell = cell.encode(errors="replace").decode()  # a file's name need not be valid Unicode
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

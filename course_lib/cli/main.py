@@ -49,6 +49,16 @@ def build_parser() -> Parser:
         help="a submission: a notebook, or a folder like exercises/ (the default)",
     )
     grade.add_argument("--csv", type=Path, metavar="FILE", help="write the results to a new file")
+    grade.add_argument(
+        "--class",
+        dest="folder",
+        type=Path,
+        metavar="DIR",
+        help="grade each folder or notebook in DIR as one submission",
+    )
+    grade.add_argument("--seconds", type=float, default=30, help="for a cell or a check (30)")
+    grade.add_argument("--gib", type=float, default=4, help="memory for a submission (4)")
+    grade.add_argument("--jobs", type=int, help="submissions at once (one a core, at most 4)")
 
     command("doctor", "Show versions, the device and the cached models, and what to mend.")
     return parser

@@ -1,5 +1,5 @@
 """Feedback on the exercises."""
 
-from course_lib.grading.in_notebook import check, hint
+from course_lib.grading.in_notebook import check, hint, train_with
 
-__all__ = ["check", "hint"]
+__all__ = ["check", "hint", "train_with"]

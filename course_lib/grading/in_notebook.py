@@ -1,4 +1,4 @@
-"""`check` and `hint`, as a learner calls them in a cell."""
+"""`check`, `hint` and `train_with`, as a learner calls them in a cell."""
 
 import html
 from collections import Counter
@@ -6,10 +6,15 @@ from collections import Counter
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from course_lib.errors import InputError
-from course_lib.grading.exercise import Exercise, Function
+from course_lib.core.settings import check_positive
+from course_lib.errors import CourseError, InputError
+from course_lib.grading import wording
+from course_lib.grading.exercise import Exercise, Function, Result
 from course_lib.grading.exercises import BY_NAME
 from course_lib.grading.judge import judge
+from course_lib.grading.trial import ending_of, trial_run
+from course_lib.race import load_task
+from course_lib.training import Run
 
 _LOOKS = {
     "pass": ("✓ {} passes.", "#009e73"),
@@ -22,13 +27,7 @@ _hints_given: Counter[str] = Counter()
 
 def check(function: Function) -> None:
     """Grade an exercise, found by its function's name, and say what is wrong if anything is."""
-    result = judge(_exercise_of(function), function)
-    headline, colour = _LOOKS[result.status]
-    message = result.message
-    if result.status != "pass":
-        message += f"\n\nStuck? Run hint({result.function})."
-    named = f" ({result.mistake})" if result.mistake else ""
-    _show(headline.format(result.function) + named, message, colour)
+    _show_result(judge(_exercise_of(function), function))
 
 
 def hint(function: Function) -> None:
@@ -39,6 +38,77 @@ def hint(function: Function) -> None:
     more = ": run this again for the next" if len(hints) < len(exercise.hints) else ""
     numbered = "\n".join(f"{number}. {text}" for number, text in enumerate(hints, start=1))
     _show(f"Hint {len(hints)} of {len(exercise.hints)}{more}", numbered, "#56b4e9")
+
+
+def train_with(function: Function, *, task: str = "toy", beta: float | None = None) -> None:
+    """Train a route with your function in it, right or wrong, and draw where it ends beside π*.
+
+    `task` is "toy", "gpt2" (which takes about a minute) or the path of a task table.
+    """
+    exercise = _exercise_of(function)
+    if exercise.plug is None:
+        raise InputError(f"{exercise.name} is not part of a route, so it cannot be trained with.")
+    world = load_task(task)
+    beta = check_positive("beta (β)", world.defaults.beta_unless(beta))
+    try:
+        runs = {
+            "yours": trial_run(exercise.plug, function, world, beta).train(progress=task == "gpt2")
+        }
+    except Exception as error:
+        if wording.is_unwritten(error):
+            return _show_result(Result(exercise.name, "todo", wording.TO_DO))
+        why = (
+            str(error)
+            if isinstance(error, CourseError)
+            else f"In training, {wording.crash(function, error)}"
+        )
+        advice = f"`check({exercise.name})` may say more."
+        return _show(
+            f"✗ {exercise.name} could not be trained with.",
+            f"{why}\n\n{advice}",
+            _LOOKS["error"][1],
+        )
+    if task != "gpt2":
+        right = trial_run(exercise.plug, exercise.solution, world, beta)
+        runs["a right answer"] = right.train(progress=False)
+    _draw(runs, _caption(exercise, function, runs))
+
+
+def _caption(exercise: Exercise, function: Function, runs: dict[str, Run]) -> str:
+    mine, *others = runs.values()
+    ending = ending_of(mine)
+    caption = (
+        f"At β = {mine.measured_against.beta:g}, your {exercise.name} goes from "
+        f"{mine.history[0].kl_to_target:.3f} to {mine.latest.kl_to_target:.3f} nats from π*"
+        + "".join(f", and a right answer to {run.latest.kl_to_target:.3f}" for run in others)
+        + f". {ending.story}"
+    )
+    if not ending.kind and not exercise.graded_by and judge(exercise, function).status != "pass":
+        caption += (
+            " And yet it does not pass its check. Some bugs change only the path, or need inputs "
+            "that this task never gives."
+        )
+    return caption
+
+
+def _draw(runs: dict[str, Run], caption: str) -> None:
+    if get_ipython() is None:
+        print(caption)
+        return
+    # Imported late, so that `course grade` loads no widgets.
+    from course_lib.grading.trial_scene import trial_scene
+    from course_lib.views.canvas import Explorer
+
+    display(Explorer(lambda: trial_scene(runs, caption)))
+
+
+def _show_result(result: Result) -> None:
+    headline, colour = _LOOKS[result.status]
+    message = result.message
+    if result.status != "pass":
+        message += f"\n\nStuck? Run hint({result.function})."
+    named = f" ({result.mistake})" if result.mistake else ""
+    _show(headline.format(result.function) + named, message, colour)
 
 
 def _exercise_of(function: Function) -> Exercise:

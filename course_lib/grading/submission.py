@@ -1,89 +1,100 @@
-"""Grading saved notebooks. Each runs in its own process; that is no security sandbox."""
+"""Finding the notebooks that a learner handed in."""
 
-import json
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
+import re
+import warnings
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from course_lib.errors import InputError
-from course_lib.grading.exercise import Result, Status
+from course_lib.errors import InputError, Notice
 from course_lib.grading.exercises import BY_NOTEBOOK
-
-METADATA_KEY = "routes_to_pistar"
-FORMAT = 1
-SECONDS_PER_NOTEBOOK = 120
+from course_lib.grading.notebook_file import read_notebook
 
 
-def notebooks_of(submission: Path) -> dict[str, Path | None]:
-    """Each set of exercises that the submission should answer, and the notebook that does."""
-    if submission.is_dir():
-        found = {name: submission / f"{name}.ipynb" for name in BY_NOTEBOOK}
-        for path in sorted(submission.glob("*.ipynb")):
-            name = _identify(path)
-            if name and not found[name].exists():  # a renamed notebook still counts
-                found[name] = path
-        if not any(path.exists() for path in found.values()):
-            raise InputError(f"{submission}: holds none of the course's exercise notebooks.")
-        return {name: path if path.exists() else None for name, path in found.items()}
-    if not submission.exists():
-        raise InputError(f"{submission}: no such notebook or folder.")
-    name = _identify(submission)
-    if name is None:
-        read_notebook(submission)
-        raise InputError(f"{submission}: is not one of the course's exercise notebooks.")
-    return {name: submission}
+@dataclass(frozen=True)
+class Submission:
+    """`notebooks` has each set of exercises that it should answer, and the file that does.
+
+    `problem` says why nothing in it can be graded, if that is so.
+    """
+
+    path: Path
+    notebooks: dict[str, Path | None]
+    problem: str = ""
 
 
-def read_notebook(path: Path) -> dict[str, Any]:
+def open_submission(path: Path) -> Submission:
+    if not path.exists():
+        raise InputError(f"{path}: no such notebook or folder.")
     try:
-        notebook: dict[str, Any] = json.loads(path.read_bytes())
-        notebook["code"] = [
-            "".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"
-        ]
-        notebook["ours"] = dict(notebook.get("metadata", {}).get(METADATA_KEY, {}))
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: is not a Jupyter notebook ({error}).") from None
-    return notebook
-
-
-def grade_notebook(name: str, path: Path | None) -> Iterator[Result]:
-    def all_are(status: Status, message: str) -> Iterator[Result]:
-        return (Result(exercise.name, status, message) for exercise in BY_NOTEBOOK[name])
-
-    if path is None:
-        return all_are("todo", f"There is no {name}.ipynb in this submission.")
-    try:
-        code = read_notebook(path)["code"]
+        return Submission(path, _in_folder(path) if path.is_dir() else _alone(path))
     except InputError as error:
-        return all_are("error", str(error))
-    with tempfile.TemporaryDirectory() as scratch:
-        report = Path(scratch, "report.json")
-        try:
-            subprocess.run(
-                # -P: a file beside the notebook must not stand in for the grader.
-                [sys.executable, "-P", "-m", "course_lib.grading.worker", name, str(report)],
-                input=json.dumps(code).encode(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd=path.parent,
-                timeout=SECONDS_PER_NOTEBOOK,
+        return Submission(path, dict.fromkeys(BY_NOTEBOOK), str(error))
+
+
+def members_of(folder: Path) -> list[Path]:
+    """A class's submissions. Anything else that is not hidden gets a notice."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder.")
+    members = []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if path.is_dir() or path.suffix.lower() == ".ipynb":
+            members.append(path)
+        else:
+            _notice(f"{path}: is neither a folder nor a notebook, and was not graded.")
+    if not members:
+        raise InputError(f"{folder}: holds no folder or notebook to grade.")
+    return members
+
+
+def _alone(path: Path) -> dict[str, Path | None]:
+    name = _identify(path)
+    if name is None:
+        read_notebook(path)
+        raise InputError(f"{path}: is not one of the course's exercise notebooks.")
+    return {name: path}
+
+
+def _in_folder(folder: Path) -> dict[str, Path | None]:
+    found: dict[str, Path | None] = dict.fromkeys(BY_NOTEBOOK)
+    paths = sorted(folder.glob("*.ipynb"), key=lambda path: (path.stem not in found, path))
+    for path in paths:
+        name = _identify(path)
+        if name is None:
+            _notice(f"{path}: is damaged, or is no exercise notebook, and was not graded.")
+        elif earlier := found[name]:
+            _notice(
+                f"{path}: answers the same exercises as {earlier.name}, and was not graded. If "
+                "they are different people's, use --class."
             )
-        except subprocess.TimeoutExpired:
-            message = f"Still running after {SECONDS_PER_NOTEBOOK} s. Is there an endless loop?"
-            return all_are("error", message)
-        if not report.exists():
-            return all_are("error", "The notebook ended its own process before it was graded.")
-        return iter([Result(**row) for row in json.loads(report.read_bytes())])
+        else:
+            found[name] = path
+    if any(found.values()):
+        return found
+    if (folder / "exercises").is_dir():  # as when the whole course is handed in
+        return _in_folder(folder / "exercises")
+    raise InputError(
+        f"{folder}: holds none of the course's exercise notebooks. For a folder of submissions, "
+        "use --class."
+    )
 
 
 def _identify(path: Path) -> str | None:
+    """By its metadata, its name, or its answers, so that a renamed one still counts."""
     try:
-        stated = str(read_notebook(path)["ours"].get("exercise"))
+        notebook = read_notebook(path)
     except InputError:
-        stated = ""
-    return next((name for name in (stated, path.stem) if name in BY_NOTEBOOK), None)
+        notebook = {"ours": {}, "code": []}
+    defined = set(re.findall(r"^def (\w+)", "\n".join(notebook["code"]), re.MULTILINE))
+    mostly_answered = [
+        name
+        for name, exercises in BY_NOTEBOOK.items()
+        if 2 * sum(exercise.name in defined for exercise in exercises) > len(exercises)
+    ]
+    guesses = (str(notebook["ours"].get("exercise")), path.stem, *mostly_answered)
+    return next((name for name in guesses if name in BY_NOTEBOOK), None)
+
+
+def _notice(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=3)

@@ -1,47 +1,96 @@
-"""The process that runs one notebook's cells, read from standard input, and grades them."""
+"""The process that runs a submission's cells and grades them: `worker JOB LOG`."""
 
 import json
 import os
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from course_lib.grading.exercise import Result
+import course_lib.grading
+from course_lib.grading.exercise import Exercise, Result
 from course_lib.grading.exercises import BY_NOTEBOOK
 from course_lib.grading.judge import judge
+from course_lib.grading.wording import described
+
+Report = Callable[[Mapping[str, Any]], None]
 
 
-def grade_cells(name: str, cells: Sequence[str]) -> list[Result]:
-    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-    sys.path.append("")  # as in Jupyter, a notebook may import what lies beside it
-    failures = {}
-    for cell in cells:
-        ran = shell.run_cell(cell)
-        error = ran.error_before_exec or ran.error_in_exec
-        if error:
-            failures[cell] = f"{type(error).__name__}: {error}"
+def run_job(job: Mapping[str, Any], report: Report) -> None:
+    # Only our own checks count, and a notebook's would repeat their work.
+    for name in course_lib.grading.__all__:
+        setattr(course_lib.grading, name, lambda *_, **__: None)
+    config = Config(HistoryManager={"enabled": False}, InteractiveShell={"xmode": "Minimal"})
+    shell, lost = InteractiveShell.instance(config=config), job["lost"]
+    for notebook in job["notebooks"]:
+        name, failures = notebook["name"], {}
+        _start_afresh(shell, notebook["folder"])
+        for number, cell in enumerate(notebook["cells"]):
+            step = f"{name} cell {number}"
+            if step in lost:
+                failures[cell] = lost[step]
+                continue
+            report({"step": step})
+            ran = shell.run_cell(cell)
+            if error := ran.error_before_exec or ran.error_in_exec:
+                failures[cell] = described(error)
+        for exercise in BY_NOTEBOOK[name]:
+            if exercise.name in lost:
+                report(
+                    asdict(Result(exercise.name, "error", f"When called, {lost[exercise.name]}"))
+                )
+            elif exercise.name not in job["done"]:
+                report({"step": exercise.name})
+                report(asdict(_grade(exercise, shell.user_ns.get(exercise.name), failures)))
 
-    results = []
-    for exercise in BY_NOTEBOOK[name]:
-        function = shell.user_ns.get(exercise.name)
-        broken = [
-            why for cell, why in failures.items() if re.search(rf"def {exercise.name}\b", cell)
-        ]
-        if callable(function):
-            results.append(judge(exercise, function))
-        elif broken:
-            results.append(Result(exercise.name, "error", f"Its cell failed with {broken[-1]}"))
-        else:
-            results.append(Result(exercise.name, "todo", "The notebook does not define it."))
-    return results
+
+def _start_afresh(shell: InteractiveShell, folder: str) -> None:
+    """As in Jupyter, a notebook has names of its own, and may import what lies beside it."""
+    shell.reset(new_session=False)
+    torch.set_default_dtype(torch.float32)
+    torch.set_grad_enabled(True)
+    os.chdir(folder)
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def _grade(exercise: Exercise, answer: Any, failures: Mapping[str, str]) -> Result:
+    if callable(answer):
+        result = judge(exercise, answer)
+        if result.status == "error" and "NameError" in result.message and failures:
+            cause = next(iter(failures.values()))
+            return replace(result, message=f"{result.message}\n\nA cell had failed: {cause}")
+        return result
+    own = [why for cell, why in failures.items() if re.search(rf"def {exercise.name}\b", cell)]
+    if own:
+        return Result(exercise.name, "error", f"Its cell failed: {own[-1]}")
+    if answer is not None:
+        message = f"`{exercise.name}` is now a {type(answer).__name__}. Is the name used twice?"
+        return Result(exercise.name, "error", message)
+    if failures:
+        cause = next(iter(failures.values()))
+        return Result(exercise.name, "error", f"It is not defined, and a cell failed: {cause}")
+    return Result(exercise.name, "todo", "The notebook does not define it.")
+
+
+def main(job: Path, log: Path) -> None:
+    owner = os.getpid()
+    with log.open("ab", buffering=0) as file:
+
+        def report(event: Mapping[str, Any]) -> None:
+            if os.getpid() != owner:  # a cell forked, and this is the copy
+                os._exit(0)
+            file.write(f"{json.dumps(event)}\n".encode())
+
+        run_job(json.loads(job.read_bytes()), report)
+    os._exit(0)  # a thread that a notebook left running must not keep the process alive
 
 
 if __name__ == "__main__":
-    graded = grade_cells(sys.argv[1], json.load(sys.stdin))
-    Path(sys.argv[2]).write_text(json.dumps([asdict(r) for r in graded]), encoding="utf-8")
-    os._exit(0)  # a thread that the notebook left running must not hold the grader up
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from course_lib.grading.exercise import Exercise, Inputs, Mistake
-from course_lib.grading.exercises.inputs import draws, floats
+from course_lib.grading.exercises.inputs import draws, floats, picked, real
 
 FIRST, SECOND, THEN_END = 4.5 / 6.5, 3.5 / 6, 3.5 / 5
 
@@ -48,10 +48,6 @@ fitted_probability = Exercise(
 )
 
 
-def picked(table: Tensor, tokens: Tensor) -> Tensor:
-    return table.gather(-1, tokens[..., None])[..., 0]
-
-
 def logits_and_tokens() -> Iterator[Inputs]:
     yield {"logits": floats([[[[2, 1, 0]]]]), "tokens": torch.tensor([[[1]]])}
     yield {"logits": floats([[[[2, 1, 0], [0, 3, 1]]]]), "tokens": torch.tensor([[[0, 2]]])}
@@ -64,7 +60,7 @@ token_logp = Exercise(
     "token_logp",
     solution=lambda logits, tokens: picked(logits.log_softmax(-1), tokens),
     cases=logits_and_tokens,
-    gradient="logits",
+    gradient=["logits"],
     hints=[
         "First turn the logits into log-probabilities along the vocabulary axis. Then pick.",
         "`x.gather(-1, index)` picks along the last axis. `index` needs as many axes as `x`.",
@@ -98,18 +94,8 @@ token_logp = Exercise(
             "Name the axis: `.squeeze(-1)`.",
             lambda logits, tokens: picked(logits.log_softmax(-1), tokens).squeeze(),
         ),
-        Mistake(
-            "gradient-cut",
-            "The result is cut off from the logits, so nothing could be trained through it. Look "
-            "for `.detach()`, `.item()` or `torch.tensor(...)`.",
-            lambda logits, tokens: picked(logits.log_softmax(-1), tokens).detach(),
-        ),
     ],
 )
-
-
-def real(logp: Tensor, mask: Tensor) -> Tensor:
-    return torch.where(mask > 0, logp, 0.0)
 
 
 def padded_logp() -> Iterator[Inputs]:
@@ -117,14 +103,14 @@ def padded_logp() -> Iterator[Inputs]:
     yield {"logp": floats([[[-1, -2, -4]]]), "mask": floats([[[1, 1, 0]]])}
     yield {"logp": floats([[[-1, -inf]]]), "mask": floats([[[1, 0]]])}
     for draw in draws(3):
-        yield {"logp": draw.logp(), "mask": draw.mask()}
+        yield {"logp": draw.token_logp(), "mask": draw.mask()}
 
 
 response_logp = Exercise(
     "response_logp",
     solution=lambda logp, mask: real(logp, mask).sum(-1),
     cases=padded_logp,
-    gradient="logp",
+    gradient=["logp"],
     hints=[
         "By the chain rule, a response's log-probability is a sum over its real tokens.",
         "What is 0 × ∞ in floating point?",

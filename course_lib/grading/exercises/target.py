@@ -85,8 +85,8 @@ def problems() -> Iterator[Inputs]:
         ([[0.8, 0.2, 0.0]], [[0, 1, 5]], 0.001),
     ]:
         yield {"ref_logp": floats(p_ref).log(), "reward": floats(reward), "beta": beta}
-    for draw, beta in zip(draws(2), (0.1, 1.0, 7.0), strict=True):
-        yield {"ref_logp": draw.logp(), "reward": draw.normal(), "beta": beta}
+    for draw in draws(2):
+        yield {"ref_logp": draw.logp(), "reward": draw.normal(), "beta": draw.choice(0.1, 1.0, 7.0)}
 
 
 def weights(ref_logp: Tensor, reward: Tensor, beta: float) -> Tensor:

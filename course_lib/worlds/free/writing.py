@@ -25,6 +25,7 @@ class Writing:
         self, body: Body, pool: Pool, responses: Responses, ends: Tensor, tape: Tape | None
     ) -> None:
         self._body, self._pool, self._tape = body, pool, tape
+        body.pack_trunk()
         device, (size, longest) = body.device, pool.tokens[responses].shape
         # From the CPU's generator, so that a run's one random stream serves any device.
         uniform = torch.rand(size, longest, device=CPU).to(device)

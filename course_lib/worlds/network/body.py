@@ -13,7 +13,7 @@ from course_lib.core.settings import check_count
 from course_lib.errors import InputError
 from course_lib.hardware.devices import in_full_precision
 from course_lib.worlds.network.attention import Attend
-from course_lib.worlds.network.products import Affine, Tape
+from course_lib.worlds.network.products import Affine, Tape, pack
 from course_lib.worlds.network.vocabulary import embed
 
 Hidden = Float[Tensor, "place feature"]
@@ -93,6 +93,13 @@ class Body(nn.Module):
         for part in (twin.upper, twin.norm) if self.has_trunk else (twin,):
             part.requires_grad_(True)
         return twin
+
+    def pack_trunk(self) -> None:
+        """Spend memory on a trunk that is about to be run many times, on few rows."""
+        if self.has_trunk:
+            layers = (layer for layer in self.lower.modules() if isinstance(layer, Affine))
+            for weight in (self.words, *(layer.weight for layer in layers)):
+                pack(weight)
 
     def trained(self) -> Iterator[nn.Parameter]:
         return (weight for weight in self.parameters() if weight.requires_grad)

@@ -1,8 +1,9 @@
 """Matrix products, which are nearly all of a network's time.
 
-Three things make them quick on a CPU. `product` picks the kernel and the order of the operands by
-their shapes. A `Tape` lets the pass that carries the gradient reuse the products of sampling.
-Large results get huge pages. With COURSE_PLAIN=1 none of them is used.
+Four things make them quick on a CPU. `product` picks the kernel and the order of the operands by
+their shapes. Frozen weights can be packed, once, into the kernel's own layout. A `Tape` lets the
+pass that carries the gradient reuse the products of sampling. Large results get huge pages. With
+COURSE_PLAIN=1 none of them is used.
 """
 
 import functools
@@ -15,11 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from course_lib.hardware.devices import CPU
 
 FEW_ROWS = 128  # below this, streaming the weights past the rows beats repacking the weights
 LANES = 8  # rows in one vector register; a part-filled one is slower than a full one
+
+_packed: Any = WeakTensorKeyDictionary()
 
 
 def is_fast(tensor: Tensor) -> bool:
@@ -32,10 +36,22 @@ def is_fast(tensor: Tensor) -> bool:
     )
 
 
+def pack(weight: Tensor) -> None:
+    """Keep a second copy of a weight that never changes, which `product` then uses."""
+    if is_fast(weight) and weight not in _packed and _onednn_works():
+        _packed[weight] = _reordered(weight.detach())
+
+
+def is_packed(weight: Tensor) -> bool:
+    return is_fast(weight) and weight in _packed
+
+
 def product(rows: Tensor, weight: Tensor) -> Tensor:
     """rows @ weight.T, with no gradient. The result may be laid out by columns."""
     if not is_fast(rows) or not len(rows):
         return rows @ weight.T
+    if is_packed(weight):
+        return _onednn(rows.contiguous(), _packed[weight])
     kernel = _onednn if _onednn_works() else nn.functional.linear
     if len(rows) < FEW_ROWS:
         columns = nn.functional.pad(rows.T, (0, -len(rows) % LANES)).contiguous()
@@ -56,16 +72,19 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
+def _reordered(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)  # for about that many rows
+
+
 @functools.cache
 def _onednn_works() -> bool:
-    """The operator is private to PyTorch, so it is tried before it is trusted."""
+    """The operators are private to PyTorch, so they are tried before they are trusted."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     left, right = (torch.arange(n * 3.0, device=CPU).float().view(n, 3) for n in (2, 4))
     try:
-        return all(
-            torch.equal(_onednn(left, w), left @ w.T) for w in (right, right.T.contiguous().T)
-        )
+        layouts = (right, right.T.contiguous().T, _reordered(right))
+        return all(torch.equal(_onednn(left, w), left @ right.T) for w in layouts)
     except (AttributeError, RuntimeError, TypeError):
         return False
 

@@ -1,15 +1,17 @@
-"""Between hidden states and the 50,257 tokens: half of distilgpt2's work, and most of its memory."""
+"""Between hidden states and the 50,257 tokens: half of the work, and most of the memory."""
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.worlds.network.products import is_fast, large_empty, large_mm, product
+from course_lib.worlds.network.products import is_fast, is_packed, large_empty, large_mm, product
 
 CHUNK = 256  # rows whose logits are in memory at once, at 200 kB each
 IN_CACHE = 2**18  # logits that a processor's cache holds from one operation to the next
+BLOCK = 256  # words; about the square root of the vocabulary
 MOST_KEPT = 2048  # rows whose probabilities wait for the gradient; more are computed again
 
 
@@ -23,7 +25,7 @@ def embed(ids: Tensor, words: Tensor) -> Tensor:
 
 
 class _Embed(torch.autograd.Function):
-    """Only so that the gradient, which is 150 MB of mostly zeros, gets huge pages."""
+    """The gradient is 150 MB of mostly zeros, which NumPy gets without writing them."""
 
     @staticmethod
     def forward(context: Any, ids: Tensor, words: Tensor) -> Tensor:
@@ -32,34 +34,53 @@ class _Embed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> tuple[None, Tensor]:
-        zeros = large_empty(outer[0], *context.shape).zero_()
+        zeros = torch.from_numpy(np.zeros(context.shape, np.float32))
         return None, zeros.index_add_(0, context.ids, outer[0])
 
 
 def softmax(hidden: Tensor, words: Tensor, out: Tensor | None = None) -> Softmax:
     """With no gradient. The probabilities are written to `out`, if given."""
-    logits = large_empty(hidden, len(hidden), len(words)) if out is None else out
-    for some in _slices(words, IN_CACHE // len(hidden) if is_fast(hidden) else len(words)):
-        logits[:, some] = product(hidden, words[some])
+    out = large_empty(hidden, len(hidden), len(words)) if out is None else out
+    if is_packed(words) and len(hidden) <= CHUNK:
+        logits = product(hidden, words)
+    else:
+        logits = out
+        for some in _slices(words, IN_CACHE // len(hidden) if is_fast(hidden) else len(words)):
+            logits[:, some] = product(hidden, words[some])
     top = logits.amax(-1, keepdim=True)
-    total = logits.sub_(top).exp_().sum(-1, keepdim=True)
-    return Softmax(logits.div_(total), (top + total.log())[:, 0])
+    total = torch.sub(logits, top, out=out).exp_().sum(-1, keepdim=True)
+    return Softmax(out.div_(total), (top + total.log())[:, 0])
 
 
 def _log_total(hidden: Tensor, words: Tensor) -> Tensor:
-    parts = _slices(words, IN_CACHE // len(hidden))
-    return torch.stack([product(hidden, words[some]).logsumexp(-1) for some in parts]).logsumexp(0)
+    parts = []
+    for some in _slices(words, IN_CACHE // len(hidden)):
+        logits = product(hidden, words[some])
+        top = logits.amax(-1, keepdim=True)
+        parts.append(top[:, 0] + logits.sub_(top).exp_().sum(-1).log())  # in place, to stay cached
+    return torch.stack(parts).logsumexp(0)
 
 
 def _slices(rows: Tensor, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(rows), size)]
 
 
-def draw(probability: Tensor, uniform: Float[Tensor, "row draw"]) -> Tensor:
-    """Tokens by inverting each row's running total, so the randomness can come from the CPU."""
-    running = probability.cumsum(-1)
-    tokens = torch.searchsorted(running, uniform * running[:, -1:], right=True)
-    return tokens.clamp_max(probability.shape[-1] - 1)
+def draw(probability: Tensor, uniform: Float[Tensor, "row 1"]) -> Tensor:
+    """Tokens by inverting each row's running total, so the randomness can come from the CPU.
+
+    A running total is slow, so it first finds a block of words, and then a word within it.
+    """
+    words = probability.shape[-1]
+    whole = words - words % BLOCK
+    blocks = probability[:, :whole].unflatten(-1, (whole // BLOCK, BLOCK)).sum(-1)
+    blocks = torch.cat([blocks, probability[:, whole:].sum(-1, keepdim=True)], -1)
+    before = torch.nn.functional.pad(blocks.cumsum(-1), (1, 0))
+    goal = uniform * before[:, -1:]
+    block = (before[:, 1:] <= goal).sum(-1, keepdim=True).clamp_max((words - 1) // BLOCK)
+    inside = block * BLOCK + torch.arange(BLOCK, device=block.device)
+    running = probability.gather(-1, inside.clamp_max(words - 1)).cumsum(-1)
+    place = (running <= goal - before.gather(-1, block)).sum(-1, keepdim=True)
+    return inside.gather(-1, place.clamp_max(BLOCK - 1)).clamp_max(words - 1)
 
 
 def token_logp(

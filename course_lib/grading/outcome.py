@@ -1,0 +1,99 @@
+"""What a function does on one case, and whether two functions did the same."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from course_lib.grading.exercise import Exercise, Function, Inputs
+from course_lib.grading.guard import Guarded
+
+# A plain sum is easy to read, but can hide errors that cancel.
+SUMS = ("its sum", "its entries, weighted 1, 2, 3, … and summed,")
+Slope = tuple[str, str]  # one of SUMS, and an argument
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`value` is None if it returned no numbers. `rounding` is what its float type may lose."""
+
+    returned: Any = None
+    value: Tensor | None = None
+    gradients: dict[Slope, Tensor] = field(default_factory=dict)
+    has_gradient: bool = False
+    rounding: float = 0.0
+    changed: str | None = None
+    error: BaseException | None = None
+
+
+def outcome_of(exercise: Exercise, function: Function, case: Inputs) -> Outcome:
+    inputs, guarded = copy.deepcopy(case), Guarded(function)
+    leaves = {name: inputs[name].requires_grad_() for name in exercise.gradient}
+    compared = exercise.probe.of(guarded) if exercise.probe else guarded
+    try:
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            returned = compared(*inputs.values())
+            has_gradient = bool(leaves) and isinstance(returned, Tensor) and returned.requires_grad
+            gradients = _gradients(returned if has_gradient else None, leaves)
+    except (Exception, SystemExit) as error:
+        return Outcome(error=error)
+    is_half = getattr(returned, "dtype", None) in (torch.float16, torch.bfloat16)
+    rounding = 4 * torch.finfo(returned.dtype).eps if is_half else 0.0
+    return Outcome(returned, _numbers(returned), gradients, has_gradient, rounding, guarded.changed)
+
+
+def _gradients(returned: Tensor | None, leaves: dict[str, Tensor]) -> dict[Slope, Tensor]:
+    if returned is None:
+        return {(s, name): torch.zeros_like(x).double() for s in SUMS for name, x in leaves.items()}
+    ramp = torch.arange(1, returned.numel() + 1, device=returned.device).view(returned.shape)
+    gradients: dict[Slope, Tensor] = {}
+    for summed, weights in zip(SUMS, (torch.ones_like(ramp), ramp), strict=True):
+        total = (returned.double() * weights).sum()
+        found = torch.autograd.grad(
+            total, list(leaves.values()), retain_graph=True, materialize_grads=True
+        )
+        gradients |= {(summed, name): x.double() for name, x in zip(leaves, found, strict=True)}
+    return gradients
+
+
+def _numbers(returned: Any) -> Tensor | None:
+    if isinstance(returned, Tensor):
+        return returned.detach().cpu().double()
+    try:
+        array = np.asarray(returned)
+        if array.dtype.kind == "O" and hasattr(returned, "__float__"):  # a Fraction, say
+            array = np.asarray(float(returned))
+    except (ValueError, TypeError, RuntimeError, OverflowError):
+        return None
+    return torch.tensor(array.astype(float)) if array.dtype.kind in "biuf" else None
+
+
+def close(mine: Tensor | None, theirs: Tensor | None, tolerance: float) -> bool:
+    if mine is None or theirs is None:
+        return mine is theirs
+    return mine.shape == theirs.shape and torch.allclose(
+        mine, theirs, rtol=tolerance, atol=tolerance / 10, equal_nan=True
+    )
+
+
+def same_value(mine: Outcome, theirs: Outcome, tolerance: float) -> bool:
+    return close(mine.value, theirs.value, max(tolerance, mine.rounding))
+
+
+def wrong_slope(mine: Outcome, theirs: Outcome, tolerance: float) -> Slope | None:
+    for slope, right in theirs.gradients.items():
+        # A weighted sum magnifies rounding by its weights.
+        scale = 1 if slope[0] == SUMS[0] or theirs.value is None else theirs.value.numel()
+        if not close(mine.gradients[slope] / scale, right / scale, max(tolerance, mine.rounding)):
+            return slope
+    return None
+
+
+def alike(mine: Outcome, theirs: Outcome, tolerance: float) -> bool:
+    if mine.error or theirs.error:
+        return bool(mine.error and theirs.error)
+    return same_value(mine, theirs, tolerance) and not wrong_slope(mine, theirs, tolerance)

@@ -1,0 +1,87 @@
+"""Putting a failure into words."""
+
+import inspect
+import traceback
+from typing import Any
+
+from torch import Tensor, nn
+
+from course_lib.grading.exercise import Exercise, Function, Inputs
+from course_lib.grading.outcome import Outcome, same_value, wrong_slope
+
+TO_DO = "Replace `raise NotImplementedError` with your answer, and run the cell again."
+LONGEST_ERROR = 600  # characters of an exception's own message
+
+
+def difference(exercise: Exercise, case: Inputs, got: Outcome, right: Outcome) -> str:
+    """How an outcome that raised nothing departs from the right one."""
+    assert right.value is not None
+    if got.returned is None:
+        return "It returned None. Is a `return` missing?"
+    if got.value is None:
+        return f"It returned a {type(got.returned).__name__}, not a number or a tensor."
+    if not case:  # the right value would be the whole answer
+        return f"{shown(got.value)} is not it." if not got.value.ndim else "Return just one number."
+    start = given(exercise, case)
+    if got.value.shape != right.value.shape:
+        shapes = tuple(got.value.shape), tuple(right.value.shape)
+        return f"{start}it returned the shape {shapes[0]} where {shapes[1]} is right."
+    if not same_value(got, right, exercise.tolerance):
+        return f"{start}it returned\n    {shown(got.value)}\n{_instead_of(right.value)}"
+    slope = wrong_slope(got, right, exercise.tolerance)
+    if slope is None:
+        return f"{start}it returned the right value, and changed `{got.changed}`."
+    found = shown(got.gradients[slope]) if got.has_gradient else "missing"
+    of = f" of {slope[0]}" if right.value.numel() > 1 else ""
+    return (
+        f"{start}the value is right, but the gradient{of} with respect to `{slope[1]}` is\n"
+        f"    {found}\n{_instead_of(right.gradients[slope])}"
+    )
+
+
+def is_unwritten(error: BaseException | None) -> bool:
+    """PyTorch raises the same error as a stub, for an operation that a type lacks."""
+    if not isinstance(error, NotImplementedError):
+        return False
+    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    return not error.args or line.startswith("raise NotImplementedError")
+
+
+def crash(function: Function, error: BaseException) -> str:
+    """The error, and the last of the learner's lines on the way to it, in whichever cell."""
+    theirs = getattr(inspect.unwrap(function), "__globals__", None)
+    frames = [f for f in traceback.walk_tb(error.__traceback__) if f[0].f_globals is theirs]
+    where = "".join(
+        f"\nat your line {frame.lineno}, in `{frame.name}`:\n    {frame.line}"
+        for frame in traceback.StackSummary.extract(iter(frames[-1:]))
+    )
+    return f"it raised {described(error)}{where}"
+
+
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error)[:LONGEST_ERROR]}"
+
+
+def given(exercise: Exercise, case: Inputs) -> str:
+    lines = "".join(
+        f"    {name} = {shown(value)}{_type_note(value)}\n" for name, value in case.items()
+    )
+    probed = f"{exercise.probe.says} " if exercise.probe else ""
+    return f"{probed}Given\n{lines}" if case else "When called, "
+
+
+def shown(value: Any) -> str:
+    value = value.tolist() if isinstance(value, Tensor) else value
+    if isinstance(value, list):
+        return f"[{', '.join(map(shown, value))}]"
+    if isinstance(value, nn.Module):
+        return f"a small network, in {'training' if value.training else 'evaluation'} mode"
+    return str(value) if isinstance(value, bool) else f"{value + 0:.5g}"
+
+
+def _type_note(value: Any) -> str:
+    return ", in float32" if str(getattr(value, "dtype", "")) == "torch.float32" else ""
+
+
+def _instead_of(right: Tensor) -> str:
+    return f"where the right answer is\n    {shown(right)}"

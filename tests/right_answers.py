@@ -1,0 +1,242 @@
+"""For each exercise, a right answer written unlike the library's and the notebook's.
+
+Most are plain loops over the definition, so they also check the solutions independently.
+"""
+
+import itertools
+import math
+import statistics
+from fractions import Fraction
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from course_lib.maths import leave_one_out
+
+
+def rows(function):
+    """Apply a function of lists along the last axis."""
+
+    def applied(*arguments):
+        first = arguments[0]
+        if first.ndim == 1:
+            return function(*(a.tolist() if torch.is_tensor(a) else a for a in arguments))
+        return [
+            applied(*(a[i] if torch.is_tensor(a) else a for a in arguments))
+            for i in range(len(first))
+        ]
+
+    return applied
+
+
+def ranking_loss(scores):
+    pairs = itertools.combinations(scores.T, 2)
+    return torch.stack([F.softplus(worse - better) for better, worse in pairs]).mean(0)
+
+
+def margin_loss(chosen, rejected, margin):
+    lead = chosen - rejected - margin.view(-1, 1)
+    return F.binary_cross_entropy_with_logits(lead, torch.ones_like(lead))
+
+
+@rows
+def partial_leave_one_out(reward, scored):
+    def one(i):
+        others = [r for j, r in enumerate(reward) if scored[j] and j != i]
+        return reward[i] - statistics.mean(others) if scored[i] and others else 0.0
+
+    return [one(i) for i in range(len(reward))]
+
+
+def reinforce_loss(logp, ref_logp, reward, baseline, beta):
+    with torch.no_grad():
+        weight = baseline.unsqueeze(1) + beta * logp - beta * ref_logp - reward
+    return (weight * logp).sum() / logp.numel()
+
+
+def capped_k3(logp, ref_logp, cap):
+    log_ratio = torch.minimum(ref_logp - logp, torch.tensor(30.0))
+    value = torch.expm1(log_ratio) - log_ratio
+    return torch.where(value < cap, value, cap)
+
+
+def kl_loss(logp, ref_logp):
+    """Token by token, each with the drift from there on."""
+    drift = (logp - ref_logp).detach()
+    to_go = drift.flip(-1).cumsum(-1).flip(-1)
+    return (drift + to_go * (logp - logp.detach())).sum(2)
+
+
+def per_token_rewards(reward, drift, mask, beta):
+    paid = -beta * drift * mask
+    for place in np.ndindex(reward.shape):
+        paid[place][mask[place].nonzero().max()] += reward[place]
+    return paid
+
+
+@rows
+def discounted_gae(rewards, values, mask, gamma, lam):
+    n = int(sum(mask))
+    values = [*values[:n], 0]
+    surprise = [rewards[t] + gamma * values[t + 1] - values[t] for t in range(n)]
+    return [
+        sum((gamma * lam) ** k * delta for k, delta in enumerate(surprise[t:]))
+        for t in range(len(mask))
+    ]
+
+
+def masked_whiten(advantage, mask):
+    masked = np.ma.array(advantage.numpy(), mask=mask.numpy() == 0)
+    return ((masked - masked.mean()) / (masked.std() + 1e-6)).filled(0)
+
+
+def ppo_loss(logp, old_logp, advantage, low, high):
+    ratio = logp.exp() / old_logp.exp()
+    limited = torch.where(advantage > 0, ratio.clamp(max=1 + high), ratio.clamp(min=1 - low))
+    return -advantage * limited
+
+
+def critic_loss(values, advantage, mask):
+    real = mask.bool()
+    return 0.5 * F.mse_loss(values[real], (values + advantage).detach()[real])
+
+
+def next_beta(beta, logp, old_logp, ref_logp, target_kl, horizon):
+    kl = np.mean(old_logp.numpy()) - np.mean(ref_logp.numpy())
+    return beta + beta * np.clip((kl - target_kl) / target_kl, -0.2, 0.2) * logp.numel() / horizon
+
+
+def grpo_advantage(reward, group):
+    def one(some):
+        sd = statistics.stdev(some)
+        return [(r - statistics.mean(some)) / sd if sd else 0.0 for r in some]
+
+    return [a for some in reward.split(group) for a in one(some.tolist())]
+
+
+def dpo_loss(logp, ref_logp, mask, beta):
+    implied = beta * torch.einsum("pst,pst->ps", logp - ref_logp, mask)
+    return F.cross_entropy(implied, torch.zeros(len(logp), dtype=torch.long), reduction="none")
+
+
+def smoothed_dpo_loss(margin, flip):
+    goal = torch.full_like(margin, 1 - flip)
+    return F.binary_cross_entropy_with_logits(margin, goal, reduction="none")
+
+
+def acceptance_chance(reward, ref_logp, proposal_logp, beta):
+    ratio = (ref_logp + reward / beta).softmax(1) / proposal_logp.exp()
+    return ratio / ratio.max(1, keepdim=True).values
+
+
+def distill_loss(student_logits, teacher_logits, mask):
+    student, teacher = (z[mask > 0].log_softmax(1) for z in (student_logits, teacher_logits))
+    return F.kl_div(teacher.detach(), student, log_target=True, reduction="sum") / len(mask)
+
+
+def spread_loss(shaped):
+    return (shaped[:, :, None] - shaped[:, None]).square().mean() / 2
+
+
+def my_route(policy, problem, group):
+    """RLOO, returning its one loss."""
+    batch = policy.sample(problem.prompts, group)
+    logp = policy.logp(batch).sum(-1)
+    drift = logp.detach() - problem.reference.logp(batch).sum(-1)
+    return -(leave_one_out(problem.reward(batch) - problem.beta * drift) * logp).mean()
+
+
+def grammar_logp(logits, allowed, tokens):
+    each = zip(logits, allowed, tokens, strict=True)
+    return torch.stack([z[token] - z[ok].logsumexp(0) for z, ok, token in each])
+
+
+def sequence_logp(logits, ids, is_response):
+    labels = ids.masked_fill(is_response == 0, -100).roll(-1, 1)
+    return -F.cross_entropy(logits.transpose(1, 2), labels, reduction="none").sum(1)
+
+
+def chosen_mask(tokens, stops, pad):
+    return [
+        [not set(row[:t]) & set(stops.tolist()) for t in range(len(row))] for row in tokens.tolist()
+    ]
+
+
+def sampler_logp(logits, tokens, temperature, top_k):
+    scaled = logits / temperature
+    top = scaled.sort(descending=True).values[:, :top_k]
+    return scaled[range(len(tokens)), tokens] - top.logsumexp(1)
+
+
+def steady_logp(model, hidden, tokens):
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 0.0
+    return -F.cross_entropy(model(hidden), tokens, reduction="none")
+
+
+@rows
+def estimated_distance(ref_rewards, rewards, drift, beta):
+    top = max(ref_rewards)
+    log_z = top / beta + math.log(statistics.mean(math.exp((r - top) / beta) for r in ref_rewards))
+    return log_z - statistics.mean(rewards) / beta + statistics.mean(drift)
+
+
+RIGHT_ANSWERS = {
+    "chance_right": lambda p, b: torch.sigmoid(torch.logit(torch.tensor(p)) + 1 / b),
+    "fitted_probability": lambda: 0.283,
+    "token_logp": lambda z, y: -F.cross_entropy(z.float().movedim(-1, 1), y, reduction="none"),
+    "response_logp": lambda logp, mask: (logp.nan_to_num(neginf=0.0) * mask).sum(2).float(),
+    "response_mask": rows(lambda ids, end: [int(end not in ids[:t]) for t in range(len(ids))]),
+    "beta_for": lambda p, g: 1 / (math.log(g / p) + math.log((1 - p) / (1 - g))),
+    "distance_left": lambda: torch.tensor(0.3),
+    "log_z": lambda q, r, b: np.logaddexp.reduce(q.numpy() + r.numpy() / b, axis=-1),
+    "target_logp": lambda q, r, b: (q.float() + r.float() / b).log_softmax(1),
+    "safe_kl": lambda p, q: (torch.xlogy(p.exp(), p.exp()) - torch.xlogy(p.exp(), q.exp())).sum(1),
+    "win_chance": lambda: 0.923,
+    "best_baseline": lambda: Fraction(1, 5),
+    "k3_slope": lambda: 0.8 - 0.3,
+    "clip_slope": lambda: 3,
+    "microbatch_loss": lambda x, masks, i: x[masks[i] == 1].sum() / masks.count_nonzero(),
+    "grpo_leash": lambda: np.float32(0.225),
+    "dpo_chance": lambda: 0.308,
+    "proposals_needed": lambda: 37_600,
+    "weighted_imitation_loss": lambda logp, r, beta: (
+        -torch.einsum("pg,pg", (r / beta).log_softmax(1).exp().float(), logp) / len(logp)
+    ),
+    "shaped_reward": lambda logp, ref, r, beta: r + beta * ref.sum(2) - beta * logp.sum(2),
+    "prefix_count": lambda: 126,
+    "position_ids": rows(lambda mask: [sum(mask[:t]) * m for t, m in enumerate(mask)]),
+    "effective_samples": lambda: 9.09,
+    "partial_leave_one_out": partial_leave_one_out,
+    "discounted_gae": discounted_gae,
+    "estimated_distance": estimated_distance,
+}
+RIGHT_ANSWERS |= {
+    function.__name__: function
+    for function in [
+        ranking_loss,
+        margin_loss,
+        reinforce_loss,
+        capped_k3,
+        kl_loss,
+        per_token_rewards,
+        masked_whiten,
+        ppo_loss,
+        critic_loss,
+        next_beta,
+        grpo_advantage,
+        dpo_loss,
+        smoothed_dpo_loss,
+        acceptance_chance,
+        distill_loss,
+        spread_loss,
+        my_route,
+        grammar_logp,
+        sequence_logp,
+        chosen_mask,
+        sampler_logp,
+        steady_logp,
+    ]
+}
