@@ -1,7 +1,6 @@
 """The free GPT-2 against transformers and brute force, on a model with a tiny vocabulary."""
 
 import itertools
-import math
 from collections import Counter
 
 import pytest

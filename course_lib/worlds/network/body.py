@@ -13,7 +13,7 @@ from course_lib.core.settings import check_count
 from course_lib.errors import InputError
 from course_lib.hardware.devices import in_full_precision
 from course_lib.worlds.network.attention import Attend
-from course_lib.worlds.network.products import Affine, Tape, pack
+from course_lib.worlds.network.products import Affine, Tape
 from course_lib.worlds.network.vocabulary import embed
 
 Hidden = Float[Tensor, "place feature"]
@@ -53,8 +53,7 @@ class Block(nn.Module):
     def forward(self, hidden: Hidden, attend: Attend, tape: Tape | None = None) -> Hidden:
         projected = self.project(self.ln_1(hidden), tape).unflatten(-1, (3, self._heads, -1))
         hidden = hidden + self.merge(attend(self._depth, projected).flatten(1), tape)
-        widened = nn.functional.gelu(self.up(self.ln_2(hidden), tape), approximate="tanh")
-        return hidden + self.down(widened, tape)
+        return hidden + self.down(self.up(self.ln_2(hidden), tape, gelu=True), tape)
 
 
 class Body(nn.Module):
@@ -97,9 +96,9 @@ class Body(nn.Module):
     def pack_trunk(self) -> None:
         """Spend memory on a trunk that is about to be run many times, on few rows."""
         if self.has_trunk:
-            layers = (layer for layer in self.lower.modules() if isinstance(layer, Affine))
-            for weight in (self.words, *(layer.weight for layer in layers)):
-                pack(weight)
+            for layer in self.lower.modules():
+                if isinstance(layer, Affine):
+                    layer.pack()
 
     def trained(self) -> Iterator[nn.Parameter]:
         return (weight for weight in self.parameters() if weight.requires_grad)

@@ -12,18 +12,19 @@ import platform
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from course_lib.hardware.devices import CPU
 
 FEW_ROWS = 128  # below this, streaming the weights past the rows beats repacking the weights
 LANES = 8  # rows in one vector register; a part-filled one is slower than a full one
 
-_packed: Any = WeakTensorKeyDictionary()
+# Not on the layers, since a packed weight cannot be copied or moved with them.
+_packed: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()
 
 
 def is_fast(tensor: Tensor) -> bool:
@@ -36,22 +37,10 @@ def is_fast(tensor: Tensor) -> bool:
     )
 
 
-def pack(weight: Tensor) -> None:
-    """Keep a second copy of a weight that never changes, which `product` then uses."""
-    if is_fast(weight) and weight not in _packed and _onednn_works():
-        _packed[weight] = _reordered(weight.detach())
-
-
-def is_packed(weight: Tensor) -> bool:
-    return is_fast(weight) and weight in _packed
-
-
 def product(rows: Tensor, weight: Tensor) -> Tensor:
     """rows @ weight.T, with no gradient. The result may be laid out by columns."""
     if not is_fast(rows) or not len(rows):
         return rows @ weight.T
-    if is_packed(weight):
-        return _onednn(rows.contiguous(), _packed[weight])
     kernel = _onednn if _onednn_works() else nn.functional.linear
     if len(rows) < FEW_ROWS:
         columns = nn.functional.pad(rows.T, (0, -len(rows) % LANES)).contiguous()
@@ -68,8 +57,9 @@ def large_mm(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right, out=large_empty(left, len(left), right.shape[1]))
 
 
-def _onednn(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+    after = ("gelu", [], "tanh") if gelu else ("none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, *after)
 
 
 def _reordered(weight: Tensor) -> Tensor:
@@ -113,14 +103,25 @@ def fingerprint(weights: Iterable[Tensor]) -> list[int]:
 
 
 class Affine(nn.Module):
-    """x Wᵀ + b, for a weight of the shape (out, in)."""
+    """x Wᵀ + b, for a weight of the shape (out, in); and then GPT-2's GELU, if asked."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight.detach().contiguous(), requires_grad=False)
         self.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
 
-    def forward(self, inputs: Tensor, tape: Tape | None = None) -> Tensor:
+    def pack(self) -> None:
+        """Keep a second copy of the weight, in the kernel's layout. It must never change again."""
+        if is_fast(self.weight) and self not in _packed and _onednn_works():
+            _packed[self] = _reordered(self.weight.detach())
+
+    def forward(self, inputs: Tensor, tape: Tape | None = None, gelu: bool = False) -> Tensor:
+        if self in _packed and is_fast(inputs) and not inputs.requires_grad and len(inputs):
+            return _onednn(inputs.contiguous(), _packed[self], self.bias, gelu)
+        outputs = self._linear(inputs, tape)
+        return nn.functional.gelu(outputs, approximate="tanh") if gelu else outputs
+
+    def _linear(self, inputs: Tensor, tape: Tape | None) -> Tensor:
         if not is_fast(inputs):
             return nn.functional.linear(inputs, self.weight, self.bias)
         known = tape.play(self) if tape and not tape.is_recording else None

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.worlds.network.products import is_fast, is_packed, large_empty, large_mm, product
+from course_lib.worlds.network.products import is_fast, large_empty, large_mm, product
 
 CHUNK = 256  # rows whose logits are in memory at once, at 200 kB each
 IN_CACHE = 2**18  # logits that a processor's cache holds from one operation to the next
@@ -40,16 +40,12 @@ class _Embed(torch.autograd.Function):
 
 def softmax(hidden: Tensor, words: Tensor, out: Tensor | None = None) -> Softmax:
     """With no gradient. The probabilities are written to `out`, if given."""
-    out = large_empty(hidden, len(hidden), len(words)) if out is None else out
-    if is_packed(words) and len(hidden) <= CHUNK:
-        logits = product(hidden, words)
-    else:
-        logits = out
-        for some in _slices(words, IN_CACHE // len(hidden) if is_fast(hidden) else len(words)):
-            logits[:, some] = product(hidden, words[some])
+    logits = large_empty(hidden, len(hidden), len(words)) if out is None else out
+    for some in _slices(words, IN_CACHE // len(hidden) if is_fast(hidden) else len(words)):
+        logits[:, some] = product(hidden, words[some])
     top = logits.amax(-1, keepdim=True)
-    total = torch.sub(logits, top, out=out).exp_().sum(-1, keepdim=True)
-    return Softmax(out.div_(total), (top + total.log())[:, 0])
+    total = logits.sub_(top).exp_().sum(-1, keepdim=True)
+    return Softmax(logits.div_(total), (top + total.log())[:, 0])
 
 
 def _log_total(hidden: Tensor, words: Tensor) -> Tensor:
