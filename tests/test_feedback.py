@@ -76,6 +76,15 @@ def test_slips_that_any_answer_can_have(name, slip, mistake):
     assert judge(exercise, lambda *a: slip(exercise.solution(*a))).mistake == mistake
 
 
+def test_one_number_may_come_in_any_shape():
+    exercise = BY_NAME["margin_loss"]
+    assert judge(exercise, lambda *a: exercise.solution(*a)[None]).status == "pass"
+
+
+def test_a_number_rounded_too_far_is_told_so():
+    assert "three figures" in judge(BY_NAME["dpo_chance"], lambda: 0.31).message
+
+
 def test_a_wrong_gradient_that_cancels_in_a_sum_is_found():
     def swapped(logp, mask):
         right = BY_NAME["response_logp"].solution(logp, mask)

@@ -40,6 +40,13 @@ def with_epsilon(epsilon):
     return advantage
 
 
+def with_threshold(reward, group):
+    rows = reward.view(-1, group)
+    centred = rows - rows.mean(1, keepdim=True)
+    std = (centred.square().sum(1, keepdim=True) / (group - 1)).sqrt()
+    return torch.where(std < 1e-6, 0.0, centred / std).flatten()
+
+
 def dpo(per_side, log_sigmoid=logsigmoid):
     def loss(logp, ref_logp, mask, beta):
         chosen, rejected = per_side((logp - ref_logp) * mask, mask).unbind(1)
@@ -79,6 +86,7 @@ BUGS = [
     ("dropout-moves-ratio", "steady_logp", lambda model, h, y: looked_up(model(h), y)),
     ("constant-group-roundoff", "grpo_advantage", with_epsilon(1e-8)),
     ("constant-group-roundoff", "grpo_advantage", with_epsilon(1e-6)),
+    ("constant-group-roundoff", "grpo_advantage", with_threshold),
     ("normalised-across-prompts", "grpo_advantage", lambda r, _: (r - r.mean()) / (r.std() + 1e-8)),
     (
         "mean-of-microbatch-means",

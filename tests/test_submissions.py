@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from course_lib.cli.main import main
+from course_lib.errors import Notice
 from course_lib.grading import submission, supervisor
 from course_lib.grading.exercises import BY_NAME, BY_NOTEBOOK
 from tests.conftest import ROOT
@@ -175,6 +176,18 @@ def test_a_class_goes_into_one_csv_with_names_kept_as_text(capsys, tmp_path, mon
 def test_a_renamed_notebook_is_recognised(exercises):
     renamed = (exercises / FIRST).rename(exercises / "mine.ipynb")
     assert submission.open_submission(exercises).notebooks["00_start_here"] == renamed
+
+
+def test_an_answered_copy_is_preferred_to_a_blank_one(exercises):
+    copy = shutil.copy(exercises / FIRST, exercises / "00_start_here (1).ipynb")
+    answer(copy, "def chance_right(p, beta): return p")
+    with pytest.warns(Notice, match="was not graded"):
+        assert submission.open_submission(exercises).notebooks["00_start_here"] == copy
+
+
+def test_a_chapter_handed_in_by_mistake_is_pointed_out():
+    with pytest.warns(Notice, match="Is it the chapter"):
+        submission.open_submission(ROOT / "notebooks/08_dpo.ipynb")
 
 
 def test_generating_renews_stale_stubs_and_never_overwrites_an_edited_one(tmp_path, exercises):

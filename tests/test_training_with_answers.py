@@ -46,7 +46,9 @@ def test_the_run_really_uses_the_learners_function(capsys):
 def test_a_run_that_ends_at_another_betas_optimum_is_told_which(toy):
     right = BY_NAME["dpo_loss"].solution
     run = trial_run(BY_NAME["dpo_loss"].plug, lambda *a: right(*a[:3], 1.0), toy, 0.5)
-    assert re.search(r"β = (1|0\.92|1\.1),", ending_of(run.train(progress=False)).story)
+    assert re.search(
+        r"β = (1|0\.92|1\.1)\. .* too little", ending_of(run.train(progress=False)).story
+    )
 
 
 def test_a_bug_that_the_end_point_hides_is_pointed_out(capsys):

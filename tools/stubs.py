@@ -5,18 +5,15 @@ are left out of the stub. A stub carries a fingerprint of its own cells, so an e
 recognised, and is never overwritten.
 """
 
-import hashlib
-import json
 import re
 import sys
 from pathlib import Path
 
 import nbformat
-from nbformat import NotebookNode
 
 from course_lib.errors import InputError
 from course_lib.files import write_whole
-from course_lib.grading.notebook_file import FORMAT, METADATA_KEY, read_notebook
+from course_lib.grading.notebook_file import FORMAT, METADATA_KEY, fingerprint, is_edited
 
 ROOT = Path(__file__).resolve().parent.parent
 _ANSWER = re.compile(r"^( *)# BEGIN SOLUTION\n.*?^ *# END SOLUTION$", re.MULTILINE | re.DOTALL)
@@ -32,17 +29,9 @@ def make_stub(solution: Path) -> str:
             cell.outputs, cell.execution_count = [], None
             if re.search("# (BEGIN|END) SOLUTION", cell.source):
                 raise InputError(f"{solution}: a solution marker has no partner:\n{cell.source}")
-    ours = {"format": FORMAT, "exercise": solution.stem, "stub": _fingerprint(stub.cells)}
+    ours = {"format": FORMAT, "exercise": solution.stem, "stub": fingerprint(stub.cells)}
     stub.metadata = {"kernelspec": stub.metadata.kernelspec, METADATA_KEY: ours}
     return f"{nbformat.writes(stub)}\n"
-
-
-def is_edited(path: Path) -> bool:
-    try:
-        notebook = read_notebook(path)
-    except InputError:
-        return True  # whatever it is, it is not ours to replace
-    return bool(notebook["ours"].get("stub") != _fingerprint(notebook["cells"]))
 
 
 def generate(solutions: Path, exercises: Path) -> list[Path]:
@@ -55,11 +44,6 @@ def generate(solutions: Path, exercises: Path) -> list[Path]:
         else:
             write_whole(path, make_stub(solution))
     return kept
-
-
-def _fingerprint(cells: list[NotebookNode]) -> str:
-    sources = ["".join(cell["source"]) for cell in cells]
-    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
 
 
 def main() -> None:

@@ -34,7 +34,8 @@ def run(arguments: Namespace) -> int:
     submissions = [open_submission(path) for path in dict.fromkeys(paths or [Path("exercises")])]
     is_class = len(submissions) > 1 or arguments.folder
     if submissions[0].problem and not is_class:
-        raise InputError(submissions[0].problem)
+        advice = " For a folder of submissions, use --class." * submissions[0].path.is_dir()
+        raise InputError(submissions[0].problem + advice)
 
     rows = _grade(submissions, limits, jobs)
     if arguments.csv:

@@ -34,14 +34,16 @@ def print_progress(rows: Sequence[Row]) -> None:
 
 
 def print_class(rows: Sequence[Row]) -> None:
-    counts = {
-        name: Counter(row["status"] for row in own)
-        for name, own in _grouped(rows, "submission").items()
-    }
+    def summary(name: str, own: Sequence[Row]) -> list[object]:
+        counts = Counter(row["status"] for row in own)
+        error = next((row["message"] for row in own if row["status"] == "error"), "")
+        cause = next((line for line in error.splitlines() if line.startswith("it raised")), error)
+        return [name, *(counts[status] for status in _SIGNS), cause]
+
     print_table(
         "Exercises, by submission:",
-        ["submission", *_SIGNS],
-        ([name, *(count[status] for status in _SIGNS)] for name, count in counts.items()),
+        ["submission", *_SIGNS, "first error"],
+        (summary(*group) for group in _grouped(rows, "submission").items()),
     )
     mistakes = Counter((row["function"], row["mistake"]) for row in rows if row["mistake"])
     if mistakes:

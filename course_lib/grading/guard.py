@@ -15,11 +15,15 @@ _MIXED_TYPES = re.compile(r"dtype|scalar type|[Dd]ouble")
 
 
 class Guarded:
-    """After a call, `changed` names an argument that the function wrote to, if there is one."""
+    """After a call, `changed` names an argument that the function wrote to, if there is one.
+
+    `rounding` is what its result may have lost, if that was in a 16-bit type.
+    """
 
     def __init__(self, function: Function) -> None:
         self.function = function
         self.changed: str | None = None
+        self.rounding = 0.0
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -37,6 +41,8 @@ class Guarded:
         types = (item.dtype for item in arguments if _is_float(item))
         with _default_type(next(types, torch.get_default_dtype())):
             returned = self.function(*copies)
+        if getattr(returned, "dtype", None) in (torch.float16, torch.bfloat16):
+            self.rounding = 4 * torch.finfo(returned.dtype).eps
         for place, (before, after) in enumerate(zip(arguments, copies, strict=True)):
             if isinstance(before, Tensor) and not _same(before, after):
                 self.changed = self.changed or self._name_at(place)

@@ -58,7 +58,7 @@ def train_with(function: Function, *, task: str = "toy", beta: float | None = No
         if wording.is_unwritten(error):
             return _show_result(Result(exercise.name, "todo", wording.TO_DO))
         why = (
-            str(error)
+            str(error).split(" Likely cause")[0]  # that guess cannot see inside the answer
             if isinstance(error, CourseError)
             else f"In training, {wording.crash(function, error)}"
         )

@@ -1,5 +1,6 @@
 """Reading a saved notebook."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -28,3 +29,17 @@ def read_notebook(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path}: is not a Jupyter notebook ({error}).") from None
     return notebook
+
+
+def fingerprint(cells: list[Any]) -> str:
+    sources = ["".join(cell["source"]) for cell in cells]
+    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
+
+
+def is_edited(path: Path) -> bool:
+    """Is it anything but a stub as it was generated?"""
+    try:
+        notebook = read_notebook(path)
+        return bool(notebook["ours"].get("stub") != fingerprint(notebook["cells"]))
+    except (InputError, KeyError, TypeError):
+        return True

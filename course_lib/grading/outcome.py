@@ -41,9 +41,9 @@ def outcome_of(exercise: Exercise, function: Function, case: Inputs) -> Outcome:
             gradients = _gradients(returned if has_gradient else None, leaves)
     except (Exception, SystemExit) as error:
         return Outcome(error=error)
-    is_half = getattr(returned, "dtype", None) in (torch.float16, torch.bfloat16)
-    rounding = 4 * torch.finfo(returned.dtype).eps if is_half else 0.0
-    return Outcome(returned, _numbers(returned), gradients, has_gradient, rounding, guarded.changed)
+    return Outcome(
+        returned, _numbers(returned), gradients, has_gradient, guarded.rounding, guarded.changed
+    )
 
 
 def _gradients(returned: Tensor | None, leaves: dict[str, Tensor]) -> dict[Slope, Tensor]:
@@ -81,7 +81,14 @@ def close(mine: Tensor | None, theirs: Tensor | None, tolerance: float) -> bool:
 
 
 def same_value(mine: Outcome, theirs: Outcome, tolerance: float) -> bool:
-    return close(mine.value, theirs.value, max(tolerance, mine.rounding))
+    return close(shaped_as(mine.value, theirs.value), theirs.value, max(tolerance, mine.rounding))
+
+
+def shaped_as(mine: Tensor | None, theirs: Tensor | None) -> Tensor | None:
+    """Where one number is wanted, it may come in any shape."""
+    if mine is not None and theirs is not None and mine.numel() == 1 and not theirs.ndim:
+        return mine.reshape(())
+    return mine
 
 
 def wrong_slope(mine: Outcome, theirs: Outcome, tolerance: float) -> Slope | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from course_lib.errors import InputError, Notice
 from course_lib.grading.exercises import BY_NOTEBOOK
-from course_lib.grading.notebook_file import read_notebook
+from course_lib.grading.notebook_file import is_edited, read_notebook
 
 
 @dataclass(frozen=True)
@@ -58,26 +58,21 @@ def _alone(path: Path) -> dict[str, Path | None]:
 
 def _in_folder(folder: Path) -> dict[str, Path | None]:
     found: dict[str, Path | None] = dict.fromkeys(BY_NOTEBOOK)
-    paths = sorted(folder.glob("*.ipynb"), key=lambda path: (path.stem not in found, path))
+    # A browser saves the answered copy as "NAME (1)", beside the blank one.
+    paths = sorted(folder.glob("*.ipynb"), key=lambda p: (not is_edited(p), p.stem not in found, p))
     for path in paths:
         name = _identify(path)
         if name is None:
             _notice(f"{path}: is damaged, or is no exercise notebook, and was not graded.")
         elif earlier := found[name]:
-            _notice(
-                f"{path}: answers the same exercises as {earlier.name}, and was not graded. If "
-                "they are different people's, use --class."
-            )
+            _notice(f"{path}: was not graded, since {earlier.name} has the same exercises.")
         else:
             found[name] = path
     if any(found.values()):
         return found
     if (folder / "exercises").is_dir():  # as when the whole course is handed in
         return _in_folder(folder / "exercises")
-    raise InputError(
-        f"{folder}: holds none of the course's exercise notebooks. For a folder of submissions, "
-        "use --class."
-    )
+    raise InputError(f"{folder}: holds none of the course's exercise notebooks.")
 
 
 def _identify(path: Path) -> str | None:
@@ -93,7 +88,10 @@ def _identify(path: Path) -> str | None:
         if 2 * sum(exercise.name in defined for exercise in exercises) > len(exercises)
     ]
     guesses = (str(notebook["ours"].get("exercise")), path.stem, *mostly_answered)
-    return next((name for name in guesses if name in BY_NOTEBOOK), None)
+    name = next((name for name in guesses if name in BY_NOTEBOOK), None)
+    if name and notebook["code"] and not notebook["ours"] and name not in mostly_answered:
+        _notice(f"{path}: lacks most of its exercises. Is it the chapter, from notebooks/?")
+    return name
 
 
 def _notice(message: str) -> None:

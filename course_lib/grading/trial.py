@@ -74,15 +74,17 @@ def ending_of(run: Run) -> Ending:
     if distance < end.kl_to_target / 3 and beta / target.beta > _BETA_FACTORS[8]:
         return Ending(
             "other-beta",
-            f"It is only {distance:.3f} nats from the π* of β = {beta:.2g}, so the reward and "
-            "the KL term are out of balance.",
+            f"It is only {distance:.3f} nats from the π* of β = {beta:.2g}. Beside the KL term, "
+            f"the reward is having too {'little' if beta > target.beta else 'much'} effect.",
         )
     if end.reward > target.reward.mean() and end.kl_to_reference > 2 * drift:
         return Ending(
             "leash-missing",
             "It earns more than π* and strays much further, so the KL term is not holding it.",
         )
-    return Ending("elsewhere", "That is not near the π* of any β: it aims elsewhere, or is noisy.")
+    return Ending(
+        "elsewhere", "No other β accounts for what is left: it aims elsewhere, or is noisy."
+    )
 
 
 def _nearest_optimum(run: Run, beta: float) -> tuple[float, float]:

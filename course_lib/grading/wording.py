@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from course_lib.grading.exercise import Exercise, Function, Inputs
-from course_lib.grading.outcome import Outcome, same_value, wrong_slope
+from course_lib.grading.outcome import Outcome, same_value, shaped_as, wrong_slope
 
 TO_DO = "Replace `raise NotImplementedError` with your answer, and run the cell again."
 LONGEST_ERROR = 600  # characters of an exception's own message
@@ -18,16 +18,22 @@ def difference(exercise: Exercise, case: Inputs, got: Outcome, right: Outcome) -
     assert right.value is not None
     if got.returned is None:
         return "It returned None. Is a `return` missing?"
-    if got.value is None:
+    value = shaped_as(got.value, right.value)
+    if value is None:
         return f"It returned a {type(got.returned).__name__}, not a number or a tensor."
     if not case:  # the right value would be the whole answer
-        return f"{shown(got.value)} is not it." if not got.value.ndim else "Return just one number."
+        if value.ndim:
+            return "Return just one number."
+        is_near = same_value(got, right, 0.03)
+        return f"{shown(value)} is " + (
+            "near. Is it right to three figures?" if is_near else "not it."
+        )
     start = given(exercise, case)
-    if got.value.shape != right.value.shape:
-        shapes = tuple(got.value.shape), tuple(right.value.shape)
+    if value.shape != right.value.shape:
+        shapes = tuple(value.shape), tuple(right.value.shape)
         return f"{start}it returned the shape {shapes[0]} where {shapes[1]} is right."
     if not same_value(got, right, exercise.tolerance):
-        return f"{start}it returned\n    {shown(got.value)}\n{_instead_of(right.value)}"
+        return f"{start}it returned\n    {shown(value)}\n{_instead_of(right.value)}"
     slope = wrong_slope(got, right, exercise.tolerance)
     if slope is None:
         return f"{start}it returned the right value, and changed `{got.changed}`."

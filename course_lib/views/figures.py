@@ -12,7 +12,13 @@ from course_lib.exact import EstimatedTarget, Measurement
 from course_lib.training import Run
 from course_lib.views import charts
 from course_lib.views.chart import Mark
-from course_lib.views.scenes.estimates import cross, distance_bars, estimated_frontier, with_marks
+from course_lib.views.scenes.estimates import (
+    cross,
+    distance_bars,
+    estimated_frontier,
+    optimum,
+    with_marks,
+)
 from course_lib.views.scenes.responses import mean_frontier
 from course_lib.views.style import TARGET, colours
 from course_lib.views.to_plotly import to_plotly
@@ -73,7 +79,7 @@ def frontier_figure(
 
     On free text, give an `EstimatedTarget` in place of the world.
     """
-    marks = []
+    marks = optimum(world) if isinstance(world, EstimatedTarget) else []
     for (name, points), colour in zip(policies.items(), colours(list(policies)), strict=True):
         x, y = [p.kl_to_reference for p in points], [p.reward for p in points]
         marks.append(Mark("line", x, y, colour, size=1.5))

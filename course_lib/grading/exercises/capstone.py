@@ -19,6 +19,10 @@ from course_lib.training import Run
 from course_lib.worlds import toy_world
 
 MOST_UPDATES = 3  # in one step
+STALE = (
+    "The second loss reuses log-probabilities from before the first update. The weights change at "
+    "each `yield`, so call `policy.logp` again for every loss."
+)
 
 
 def shaped(logp: Tensor, ref_logp: Tensor, reward: Tensor, beta: float) -> Tensor:
@@ -70,6 +74,7 @@ shaped_reward = Exercise(
             "β is not used.",
             lambda logp, ref_logp, reward, beta: shaped(logp, ref_logp, reward, 1.0),
         ),
+        Mistake("reward-on-every-token", "The reward is counted once for each column. Sum the drift first.", lambda logp, ref, reward, beta: shaped(logp, ref, reward * logp.shape[-1], beta),),
     ],
 )
 
@@ -148,7 +153,8 @@ TRIALS = [
         "with a constant added to each prompt's rewards",
         0.5,
         10,
-        ("baseline-missing", "That leaves π* where it was. Compare within each prompt's group."),
+        ("baseline-missing", "It fails once a constant is added to each prompt's rewards, although that does not "
+"move π*. Compare responses only within their own prompt's group."),
     ),
 ]
 
@@ -169,6 +175,8 @@ def by_distance(answer: Function) -> Result:
         except (Exception, SystemExit) as error:
             if wording.is_unwritten(error):
                 return result("todo", wording.TO_DO)
+            if "backward through the graph a second time" in str(error):
+                return result("fail", STALE, "stale-loss")
             return result("error", f"In training, {wording.crash(answer, error)}")
         start, end, ending = run.history[0].kl_to_target, run.latest.kl_to_target, ending_of(run)
         lines.append(f"On the toy {where}, it goes from {start:.3f} to {end:.3f} nats from π*.")
@@ -211,6 +219,10 @@ def plain_gradient(policy: Policy, problem: Problem, group: int, leash: float, b
     return -((weight - baseline * weight.mean(-1, True)) * logp.sum(-1)).mean()
 
 
+def scored_once(policy: Policy, problem: Problem, group: int) -> Iterator[Tensor]:
+    yield from [next(least_spread(policy, problem, group))] * 2
+
+
 def named(name: str, version: Function) -> Mistake:
     """These are recognised by where the run ends, which also supplies the explanation."""
     return Mistake(name, "", version)
@@ -230,6 +242,7 @@ my_route = Exercise(
     ],
     mistakes=[
         named("stays-at-reference", partial(least_spread, reward=0.0)),
+        named("stale-loss", scored_once),
         named("reward-descended", partial(least_spread, reward=-1.0)),
         named("other-beta", partial(least_spread, beta=lambda beta: 1.0)),
         named("leash-missing", partial(plain_gradient, leash=0.0, baseline=1.0)),

@@ -146,12 +146,15 @@ grammar_logp = Exercise(
             lambda logits, allowed, tokens: filled_with(-torch.inf)(logits, ~allowed, tokens),
         ),
         Mistake(
-            "not-low-enough",
+            "extreme-logits",
             "This works only while the allowed logits are not far below the others. Only "
-            "differences matter, and GPT-2's own are often near −100. Put −∞ in their place.",
+            "differences matter, and GPT-2's own are often near −100. Rule the others out with "
+            "−∞ before the softmax, and stay with logs.",
             filled_with(-100.0),
             numerical=True,
         ),
+        Mistake("mask-times-infinity", "0 × ∞ is NaN, so this spoils the allowed words. Choose with `masked_fill` or "
+"`where`.", lambda logits, allowed, tokens: picked((logits - ~allowed * torch.inf).log_softmax(-1), tokens),),
     ],
 )
 

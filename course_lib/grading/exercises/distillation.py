@@ -119,9 +119,10 @@ distill_loss = Exercise(
         ),
         Mistake(
             "log-of-softmax-underflow",
-            "The softmax rounds a tiny probability to 0 before the log sees it. Use `log_softmax`.",
+            "A tiny probability rounds to 0 on the way. Stay with logs, from `log_softmax`.",
             distilling(lambda logp, logq: terms(logp.exp().log(), logq.exp().log())),
             numerical=True,
         ),
+        Mistake("mean-not-sum", "That is the mean over every column. Sum along a response first.", distilling(total=lambda per_prefix, mask: real(per_prefix, mask).mean()),),
     ],
 )

@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid, pad
 from course_lib.core import Policy, Problem, Route, Update
 from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Plug
 from course_lib.grading.exercises.inputs import Draw, draws, floats, floats32, real
-from course_lib.grading.exercises.learned_reward import LOG_OF_SIGMOID
+from course_lib.grading.exercises.learned_reward import KINK_AT_ZERO, LOG_OF_SIGMOID, kinked_logsigmoid
 from course_lib.grading.exercises.plugs import PAIRS, PAIRS_IN_A_STEP, as_preference_loss
 from course_lib.routes import compare
 
@@ -61,6 +61,7 @@ def stacked_pairs() -> Iterator[Inputs]:
     for make, logp, ref_logp, mask in [
         (floats, [[-1], [-2]], [[-2], [-1.5]], [[1], [1]]),
         (floats, [[-1, -1, -1], [-1, -5, -5]], [[-2, -2, -2], [-3, -1, -1]], [[1, 1, 1], [1, 0, 0]]),
+        (floats, [[-1], [-2]], [[-1], [-2]], [[1], [1]]),
         (floats32, [[-221], [-1]], [[-1], [-1]], [[1], [1]]),
     ]:
         yield {"logp": make([logp]), "ref_logp": make([ref_logp]), "mask": make([mask]), "beta": 0.5}
@@ -150,6 +151,7 @@ dpo_loss = Exercise(
             lambda p, ref, m, beta: -(beta * drift_lead(p, ref, m)).sigmoid().log(),
             numerical=True,
         ),
+        Mistake("kink-at-zero", KINK_AT_ZERO, lambda p, ref, m, beta: -kinked_logsigmoid(beta * drift_lead(p, ref, m)), numerical=True,),
     ],
 )
 
@@ -201,6 +203,7 @@ smoothed_dpo_loss = Exercise(
             lambda m, flip: -(1 - flip) * m.sigmoid().log() - flip * (1 - m.sigmoid()).log(),
             numerical=True,
         ),
+        Mistake("kink-at-zero", KINK_AT_ZERO, lambda margin, flip: flip * margin - kinked_logsigmoid(margin), numerical=True,),
     ],
 )
 

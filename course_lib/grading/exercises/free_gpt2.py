@@ -108,6 +108,8 @@ chosen_mask = Exercise(
             "The first `pad` counts as real even after another stop token has ended the response.",
             lambda tokens, stops, pad: through_first_stop(tokens, torch.tensor([pad])),
         ),
+        Mistake("unfinished-response-lost", "A response that was cut off has no stop token, and all its tokens were chosen. "
+"`argmax` gives 0 when it finds nothing.", lambda tokens, stops, pad: columns(tokens) <= torch.isin(tokens, stops).long().argmax(-1, keepdim=True),),
     ],
 )
 
@@ -122,8 +124,8 @@ def as_sampled(logits: Tensor, tokens: Tensor, temperature: float, top_k: int) -
 
 
 def sampled_tokens() -> Iterator[Inputs]:
-    for top, token, temperature, top_k in [(2, 0, 1.0, 3), (2, 0, 0.5, 3), (2, 1, 1.0, 2), (200, 2, 0.1, 3)]:
-        chosen = {"logits": floats([[top, 1, 0]]), "tokens": torch.tensor([token])}
+    for token, temperature, top_k in [(0, 1.0, 3), (0, 0.5, 3), (1, 1.0, 2), (2, 0.1, 3)]:
+        chosen = {"logits": floats([[2, 1, 0]]), "tokens": torch.tensor([token])}
         yield chosen | {"temperature": temperature, "top_k": top_k}
     for seed, shape in enumerate([(2, 4), (3, 6), (5, 7)]):
         draw = Draw(shape, seed)
@@ -175,12 +177,7 @@ sampler_logp = Exercise(
             "Only k − 1 tokens survive. The k-th largest is among the top k.",
             lambda z, y, temperature, k: picked(top_only(z / temperature, k, False).log_softmax(-1), y),
         ),
-        Mistake(
-            "log-of-softmax-underflow",
-            "The softmax rounds a tiny probability to 0 before the log sees it. Use `log_softmax`.",
-            lambda *arguments: as_sampled(*arguments).exp().log(),
-            numerical=True,
-        ),
+        Mistake("zero-logit-not-ruled-out", "A logit of 0 is a weight of 1. The logit that rules a token out is −∞.", lambda z, y, temperature, k: picked(top_only(z / temperature, k).nan_to_num(neginf=0).log_softmax(-1), y),),
     ],
 )
 

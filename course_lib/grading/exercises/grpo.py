@@ -35,7 +35,7 @@ def flat_rewards() -> Iterator[Inputs]:
         yield {"reward": floats(reward), "group": 2}
     yield {"reward": floats([1, 0, 1]), "group": 3}
     # Which equal rewards leave a residue depends on the order of summation, so there are several.
-    for values, group in [([0.7], 8), ([0.1, 0.3, 0.7, 0.9], 7), ([0.1, 0.3, 0.7, 0.9], 12)]:
+    for values, group in [([0.7], 8), ([70.7], 8), ([0.1, 0.3, 70.7], 7), ([0.1, 0.7, 0.9], 12)]:
         yield {"reward": floats32(values).repeat_interleave(group), "group": group}
     for draw in draws(2, least=3):
         yield {"reward": draw.normal().flatten(), "group": draw.shape[1]}
@@ -94,6 +94,7 @@ grpo_advantage = Exercise(
             partial(unguarded, epsilon=0),
             numerical=True,
         ),
+        Mistake("normalised-across-prompts", "The mean is each group's own, but the std comes from the whole batch.", lambda reward, group: by_group(reward, group, power=0) / (reward.std() + 1e-8),),
     ],
 )
 

@@ -12,9 +12,18 @@ from course_lib.grading.exercises.inputs import draws, floats, floats32
 from course_lib.grading.exercises.plugs import as_preference_loss
 
 LOG_OF_SIGMOID = (
-    "Right on paper, but on a badly misjudged pair the sigmoid rounds to 0 or 1 before the log "
+    "Right on paper, but on a pair with a huge margin the sigmoid rounds to 0 or 1 before the log "
     "sees it. One such pair ruins the whole batch's gradient. `logsigmoid` does both at once."
 )
+KINK_AT_ZERO = (
+    "The value is right, but `abs` and `clamp` have a kink at 0, where autograd picks the wrong "
+    "slope. Every run starts with margins of 0. Use `logsigmoid`."
+)
+
+
+def kinked_logsigmoid(x: Tensor) -> Tensor:
+    return -(-x).relu() - (-x.abs()).exp().log1p()
+
 
 win_chance = Exercise(
     "win_chance",
@@ -111,6 +120,8 @@ ranking_loss = Exercise(
             lambda scores: -leads(scores).sigmoid().log().mean(-1),
             numerical=True,
         ),
+        Mistake("kink-at-zero", KINK_AT_ZERO, lambda scores: -kinked_logsigmoid(leads(scores)).mean(-1), numerical=True,),
+        Mistake("compared-with-itself", "The diagonal's terms are in the sum. `triu` keeps it unless you pass 1.", lambda scores: -logsigmoid(leads(scores, offset=0)).sum(-1) / leads(scores).shape[-1],),
     ],
 )
 

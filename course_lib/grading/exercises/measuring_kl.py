@@ -50,10 +50,11 @@ def plain_k3(drift: Tensor) -> Tensor:
 def drifting() -> Iterator[Inputs]:
     for logp, ref_logp in [(-1, -2), (-2, -1), (-1, -1), (-4.5, -1), (-1, -9), (-1, -14)]:
         yield {"logp": floats([logp]), "ref_logp": floats([ref_logp]), "cap": 10.0}
-    yield {"logp": floats([-1]), "ref_logp": floats([-17]), "cap": 20.0}
-    yield {"logp": floats([-4.5]), "ref_logp": floats([-1]), "cap": 50.0}
+    for logp, ref_logp, cap in [(-1, -17, 20.0), (-4.5, -1, 50.0), (-4, -1, 1.0), (0, -50, 100.0)]:
+        yield {"logp": floats([logp]), "ref_logp": floats([ref_logp]), "cap": cap}
     for logp, ref_logp in [(-100, 0), (0, -100), (-1000, 0)]:
         yield {"logp": floats32([logp]), "ref_logp": floats32([ref_logp]), "cap": 10.0}
+    yield {"logp": floats32([-100]), "ref_logp": floats32([0]), "cap": 100.0}
     for draw in draws(3, least=2):
         yield {"logp": 2 * draw.token_logp(), "ref_logp": draw.token_logp(), "cap": 2.0}
 
@@ -119,6 +120,12 @@ capped_k3 = Exercise(
             lambda logp, ref_logp, cap: plain_k3(logp - ref_logp).clamp_max(cap),
             numerical=True,
         ),
+        Mistake("log-ratio-capped", "ℓ is limited from above too. On that side k3 grows only like ℓ, and is cut off while "
+"still below the cap.", lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp(-20, 20), cap),),
+        Mistake("log-ratio-capped", "The limit on ℓ is tied to `cap`. That bites too early for a small cap, and too late "
+"for a large one. A fixed limit will do.", lambda logp, ref_logp, cap: plain_k3((logp - ref_logp).clamp_min(-cap)).clamp_max(cap),),
+        Mistake("log-ratio-capped", "That limits exp(−ℓ) to the cap, but k3 is smaller than exp(−ℓ), and so stops short "
+"of it.", lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp_min(-log(cap)), cap),),
     ],
 )
 
@@ -225,6 +232,9 @@ kl_loss = Exercise(
             "With k3 detached, the weight on the score is k3 itself, where it should be ℓ.",
             per_response(lambda logp, drift: ratio(logp) * k3(drift).detach()),
         ),
+        Mistake("mean-not-sum", "The tokens are averaged. A response's KL is the sum of its tokens'.", lambda logp, ref_logp: ratio(logp.sum(-1)) * (logp - ref_logp).mean(-1),),
+        Mistake("ratio-to-the-reference", "The importance ratio compares π with a detached copy of itself, and equals 1. This "
+"one compares it with the reference.", per_response(lambda logp, drift: drift.exp() * k3(drift)),),
     ],
 )
 

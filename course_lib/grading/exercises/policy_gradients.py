@@ -134,6 +134,8 @@ partial_leave_one_out = Exercise(
             lambda r, s: against_others(r, s) * s,
             numerical=True,
         ),
+        Mistake("off-by-one", "The others' total is divided by the number scored, which includes this one.", lambda r, s: real(real(r, s) - (total(real(r, s)) - real(r, s)) / total(s), comparable(s)),),
+        Mistake("unscored-in-baseline", "An unscored reward may be any number, and not only NaN. Go by `scored`.", lambda r, s: real(r - (total(r.nan_to_num()) - r) / (total(s) - 1), comparable(s)),),
     ],
 )
 

@@ -8,7 +8,8 @@ from course_lib.exact import Estimate, EstimatedTarget, Measurement
 from course_lib.training import Checkpoint, Run
 from course_lib.views import charts
 from course_lib.views.chart import Chart, Mark, Scene, linear_axis
-from course_lib.views.style import colours
+from course_lib.views.scenes.responses import dot
+from course_lib.views.style import ORANGE, TARGET, colours
 
 
 def estimated_frontier(target: EstimatedTarget) -> charts.Curve:
@@ -17,6 +18,12 @@ def estimated_frontier(target: EstimatedTarget) -> charts.Curve:
     betas = [math.inf, *(spread * 2 ** (-half / 2) for half in range(-4, 14))]
     sure = [at for at in map(target.at, betas) if not at.warning or at.beta == math.inf]
     return [t.kl_to_reference.mean().item() for t in sure], [t.reward.mean().item() for t in sure]
+
+
+def optimum(target: EstimatedTarget) -> list[Mark]:
+    """π*'s place in the reward–KL plane, if the samples can tell."""
+    x, y = target.kl_to_reference.mean().item(), target.reward.mean().item()
+    return [] if target.warning else [Mark("points", [x], [y], ORANGE, TARGET, 16)]
 
 
 def cross(at: Measurement, colour: str) -> list[Mark]:
@@ -60,6 +67,7 @@ def estimated_training_scene(run: Run, target: EstimatedTarget, prompt: str) -> 
     distance = with_marks(distance, distance_bars(history, "step", colour))
     x, y = [c.kl_to_reference for c in history], [c.reward for c in history]
     path = [Mark("line", x, y, colour, name), *(m for c in history for m in cross(c, colour))]
+    path += [dot(latest, colour, size=8), *optimum(target)]
     plane = charts.plane("What does the reward cost?", estimated_frontier(target), path)
     texts = (f"r = {r:.2f}   {prompt}{text.strip(chr(10))}" for text, r in latest.examples[prompt])
     progress = f"Step {run.step:,} of {run.steps:,}. Measured at step {latest.step:,}: {latest}"

@@ -58,8 +58,8 @@ def large_mm(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
-    after = ("gelu", [], "tanh") if gelu else ("none", [], "")
-    return torch.ops.mkldnn._linear_pointwise(left, right, bias, *after)
+    after, kind = ("gelu", "tanh") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, after, [], kind)
 
 
 def _reordered(weight: Tensor) -> Tensor:
