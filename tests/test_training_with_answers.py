@@ -74,6 +74,12 @@ def test_an_answer_that_cannot_train_gets_a_message(capsys, answer, said):
     assert said in capsys.readouterr().out
 
 
+def test_an_unfinished_answer_loads_no_model(capsys, monkeypatch):
+    monkeypatch.setattr("course_lib.race.gpt2_world", lambda: pytest.fail("It loaded GPT-2."))
+    train_with(called("my_route", unwritten), task="gpt2")
+    assert "still to do" in capsys.readouterr().out
+
+
 def test_only_part_of_a_route_can_be_trained_with():
     with pytest.raises(InputError, match="not part of a route"):
         train_with(called("win_chance", lambda: 0.5))

@@ -2,6 +2,7 @@
 
 import html
 from collections import Counter
+from collections.abc import Callable
 
 from IPython.core.getipython import get_ipython
 from IPython.display import display
@@ -48,30 +49,42 @@ def train_with(function: Function, *, task: str = "toy", beta: float | None = No
     exercise = _exercise_of(function)
     if exercise.plug is None:
         raise InputError(f"{exercise.name} is not part of a route, so it cannot be trained with.")
+    plug, is_slow = exercise.plug, task == "gpt2"
+    # One step on the toy first, so that an unfinished answer downloads no model.
+    if not _went_well(
+        function, lambda: trial_run(plug, function, load_task("toy"), 0.5).advance(1)
+    ):
+        return
     world = load_task(task)
-    beta = check_positive("beta (β)", world.defaults.beta_unless(beta))
+    chosen = check_positive("beta (β)", world.defaults.beta_unless(beta))
+    runs: dict[str, Run] = {}
+
+    def train(name: str, answer: Function) -> None:
+        runs[name] = trial_run(plug, answer, world, chosen).train(progress=is_slow)
+
+    if _went_well(function, lambda: train("yours", function)):
+        if not is_slow:
+            train("a right answer", exercise.solution)
+        _draw(runs, _caption(exercise, function, runs))
+
+
+def _went_well(function: Function, training: Callable[[], object]) -> bool:
+    """If not, it has said why."""
+    name = function.__name__
     try:
-        runs = {
-            "yours": trial_run(exercise.plug, function, world, beta).train(progress=task == "gpt2")
-        }
+        training()
+    except CourseError as error:
+        why = str(error).split(" Likely cause")[0]  # that guess cannot see inside the answer
     except Exception as error:
         if wording.is_unwritten(error):
-            return _show_result(Result(exercise.name, "todo", wording.TO_DO))
-        why = (
-            str(error).split(" Likely cause")[0]  # that guess cannot see inside the answer
-            if isinstance(error, CourseError)
-            else f"In training, {wording.crash(function, error)}"
-        )
-        advice = f"`check({exercise.name})` may say more."
-        return _show(
-            f"✗ {exercise.name} could not be trained with.",
-            f"{why}\n\n{advice}",
-            _LOOKS["error"][1],
-        )
-    if task != "gpt2":
-        right = trial_run(exercise.plug, exercise.solution, world, beta)
-        runs["a right answer"] = right.train(progress=False)
-    _draw(runs, _caption(exercise, function, runs))
+            _show_result(Result(name, "todo", wording.TO_DO))
+            return False
+        why = f"In training, {wording.crash(function, error)}"
+    else:
+        return True
+    message = f"{why}\n\n`check({name})` may say more."
+    _show(f"✗ {name} could not be trained with.", message, _LOOKS["error"][1])
+    return False
 
 
 def _caption(exercise: Exercise, function: Function, runs: dict[str, Run]) -> str:
