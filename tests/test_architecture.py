@@ -2,6 +2,7 @@ import importlib
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.conftest import ROOT
 
@@ -14,6 +15,14 @@ def run_python(code):
 def test_the_import_rules_hold():
     ran = run_python("from importlinter.cli import lint_imports_command as lint; lint()")
     assert ran.returncode == 0 and "0 broken" in ran.stdout, ran.stdout + ran.stderr
+
+
+def test_the_linter_skips_the_learners_folder_and_no_source():
+    command = [sys.executable, "-m", "ruff", "check", "--show-files", "."]
+    listed = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", check=True)
+    linted = set(map(Path, listed.stdout.splitlines()))
+    assert set(ROOT.glob("course_lib/**/*.py")) <= linted
+    assert not linted & set(ROOT.glob("exercises/*"))
 
 
 def test_racing_on_the_toy_loads_no_model_library_and_no_jupyter():

@@ -74,7 +74,11 @@ shaped_reward = Exercise(
             "β is not used.",
             lambda logp, ref_logp, reward, beta: shaped(logp, ref_logp, reward, 1.0),
         ),
-        Mistake("reward-on-every-token", "The reward is counted once for each column. Sum the drift first.", lambda logp, ref, reward, beta: shaped(logp, ref, reward * logp.shape[-1], beta),),
+        Mistake(
+            "reward-on-every-token",
+            "The reward is counted once for each column. Sum the drift first.",
+            lambda logp, ref, reward, beta: shaped(logp, ref, reward * logp.shape[-1], beta),
+        ),
     ],
 )
 
@@ -153,8 +157,11 @@ TRIALS = [
         "with a constant added to each prompt's rewards",
         0.5,
         10,
-        ("baseline-missing", "It fails once a constant is added to each prompt's rewards, although that does not "
-"move π*. Compare responses only within their own prompt's group."),
+        (
+            "baseline-missing",
+            "It fails once a constant is added to each prompt's rewards, although that does not "
+            "move π*. Compare responses only within their own prompt's group.",
+        ),
     ),
 ]
 
@@ -212,7 +219,9 @@ def least_spread(
         yield loss(shaped(policy.logp(batch), ref_logp, rewards, beta(problem.beta)))
 
 
-def plain_gradient(policy: Policy, problem: Problem, group: int, leash: float, baseline: float) -> Tensor:
+def plain_gradient(
+    policy: Policy, problem: Problem, group: int, leash: float, baseline: float
+) -> Tensor:
     batch = policy.sample(problem.prompts, group)
     logp, ref_logp = policy.logp(batch), problem.reference.logp(batch)
     weight = shaped(logp.detach(), ref_logp, problem.reward(batch), leash * problem.beta)

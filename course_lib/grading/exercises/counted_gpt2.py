@@ -47,7 +47,11 @@ def sequences() -> Iterator[Inputs]:
             "ids": torch.tensor([[0, 1, 1, 0][:length]]),
             "is_response": (torch.arange(length) >= prompt).double()[None],
         }
-    yield {"logits": floats([[[900, 0], [0, 0]]]), "ids": torch.tensor([[0, 1]]), "is_response": floats([[0, 1]])}
+    yield {
+        "logits": floats([[[900, 0], [0, 0]]]),
+        "ids": torch.tensor([[0, 1]]),
+        "is_response": floats([[0, 1]]),
+    }
     for seed, shape in enumerate([(2, 5), (3, 6), (4, 7)]):
         draw = Draw(shape, seed)
         start = draw.integers(1, 3)[:, :1]
@@ -153,8 +157,13 @@ grammar_logp = Exercise(
             filled_with(-100.0),
             numerical=True,
         ),
-        Mistake("mask-times-infinity", "0 × ∞ is NaN, so this spoils the allowed words. Choose with `masked_fill` or "
-"`where`.", lambda logits, allowed, tokens: picked((logits - ~allowed * torch.inf).log_softmax(-1), tokens),),
+        Mistake(
+            "mask-times-infinity",
+            "0 × ∞ is NaN, so this spoils the allowed words. Choose with `masked_fill` or `where`.",
+            lambda logits, allowed, tokens: picked(
+                (logits - ~allowed * torch.inf).log_softmax(-1), tokens
+            ),
+        ),
     ],
 )
 

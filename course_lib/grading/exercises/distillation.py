@@ -18,7 +18,7 @@ RULED_OUT = -50.0  # the logit of a token that cannot follow a prefix
 
 @dataclass
 class WholeRowDistill(Route):
-    """A policy scores only the tokens of a batch, so its rows of logits come from the enumeration."""
+    """A policy scores only a batch's tokens, so its rows of logits come from the enumeration."""
 
     loss: Function
     world: World
@@ -69,7 +69,11 @@ def rows_of_logits() -> Iterator[Inputs]:
         logits = {"student_logits": floats([[student]]), "teacher_logits": floats([[teacher]])}
         yield logits | {"mask": floats([[1]])}
     for draw in draws(2, least=2):
-        yield {"student_logits": draw.normal(4), "teacher_logits": draw.normal(4), "mask": draw.mask()}
+        yield {
+            "student_logits": draw.normal(4),
+            "teacher_logits": draw.normal(4),
+            "mask": draw.mask(),
+        }
 
 
 distill_loss = Exercise(
@@ -94,7 +98,9 @@ distill_loss = Exercise(
             "teacher-not-detached",
             "The gradient also reaches the teacher. If the two share any weights, the teacher "
             "will move to meet the student.",
-            lambda s, t, mask: over_responses(terms(s.log_softmax(-1), t.log_softmax(-1)).sum(-1), mask),
+            lambda s, t, mask: over_responses(
+                terms(s.log_softmax(-1), t.log_softmax(-1)).sum(-1), mask
+            ),
         ),
         Mistake(
             "k1-in-loss",
@@ -123,6 +129,10 @@ distill_loss = Exercise(
             distilling(lambda logp, logq: terms(logp.exp().log(), logq.exp().log())),
             numerical=True,
         ),
-        Mistake("mean-not-sum", "That is the mean over every column. Sum along a response first.", distilling(total=lambda per_prefix, mask: real(per_prefix, mask).mean()),),
+        Mistake(
+            "mean-not-sum",
+            "That is the mean over every column. Sum along a response first.",
+            distilling(total=lambda per_prefix, mask: real(per_prefix, mask).mean()),
+        ),
     ],
 )

@@ -10,7 +10,11 @@ from torch.nn.functional import logsigmoid, pad
 from course_lib.core import Policy, Problem, Route, Update
 from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Plug
 from course_lib.grading.exercises.inputs import Draw, draws, floats, floats32, real
-from course_lib.grading.exercises.learned_reward import KINK_AT_ZERO, LOG_OF_SIGMOID, kinked_logsigmoid
+from course_lib.grading.exercises.learned_reward import (
+    KINK_AT_ZERO,
+    LOG_OF_SIGMOID,
+    kinked_logsigmoid,
+)
 from course_lib.grading.exercises.plugs import PAIRS, PAIRS_IN_A_STEP, as_preference_loss
 from course_lib.routes import compare
 
@@ -60,11 +64,21 @@ def drift_lead(logp: Tensor, ref_logp: Tensor, mask: Tensor) -> Tensor:
 def stacked_pairs() -> Iterator[Inputs]:
     for make, logp, ref_logp, mask in [
         (floats, [[-1], [-2]], [[-2], [-1.5]], [[1], [1]]),
-        (floats, [[-1, -1, -1], [-1, -5, -5]], [[-2, -2, -2], [-3, -1, -1]], [[1, 1, 1], [1, 0, 0]]),
+        (
+            floats,
+            [[-1, -1, -1], [-1, -5, -5]],
+            [[-2, -2, -2], [-3, -1, -1]],
+            [[1, 1, 1], [1, 0, 0]],
+        ),
         (floats, [[-1], [-2]], [[-1], [-2]], [[1], [1]]),
         (floats32, [[-221], [-1]], [[-1], [-1]], [[1], [1]]),
     ]:
-        yield {"logp": make([logp]), "ref_logp": make([ref_logp]), "mask": make([mask]), "beta": 0.5}
+        yield {
+            "logp": make([logp]),
+            "ref_logp": make([ref_logp]),
+            "mask": make([mask]),
+            "beta": 0.5,
+        }
     for seed, shape in enumerate([(1, 2, 2), (2, 2, 2), (3, 2, 5), (5, 2, 4)]):
         draw = Draw(shape, seed)
         logps = {"logp": draw.token_logp(), "ref_logp": draw.token_logp()}
@@ -93,7 +107,9 @@ class StackedDPO(Route):
 
 dpo_loss = Exercise(
     "dpo_loss",
-    solution=lambda logp, ref_logp, mask, beta: -logsigmoid(beta * drift_lead(logp, ref_logp, mask)),
+    solution=lambda logp, ref_logp, mask, beta: (
+        -logsigmoid(beta * drift_lead(logp, ref_logp, mask))
+    ),
     cases=stacked_pairs,
     gradient=["logp"],
     plug=Plug(lambda answer, *_: StackedDPO(answer)),
@@ -151,7 +167,12 @@ dpo_loss = Exercise(
             lambda p, ref, m, beta: -(beta * drift_lead(p, ref, m)).sigmoid().log(),
             numerical=True,
         ),
-        Mistake("kink-at-zero", KINK_AT_ZERO, lambda p, ref, m, beta: -kinked_logsigmoid(beta * drift_lead(p, ref, m)), numerical=True,),
+        Mistake(
+            "kink-at-zero",
+            KINK_AT_ZERO,
+            lambda p, ref, m, beta: -kinked_logsigmoid(beta * drift_lead(p, ref, m)),
+            numerical=True,
+        ),
     ],
 )
 
@@ -203,7 +224,12 @@ smoothed_dpo_loss = Exercise(
             lambda m, flip: -(1 - flip) * m.sigmoid().log() - flip * (1 - m.sigmoid()).log(),
             numerical=True,
         ),
-        Mistake("kink-at-zero", KINK_AT_ZERO, lambda margin, flip: flip * margin - kinked_logsigmoid(margin), numerical=True,),
+        Mistake(
+            "kink-at-zero",
+            KINK_AT_ZERO,
+            lambda margin, flip: flip * margin - kinked_logsigmoid(margin),
+            numerical=True,
+        ),
     ],
 )
 

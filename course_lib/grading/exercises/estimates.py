@@ -34,8 +34,16 @@ effective_samples = Exercise(
             "The sum of the weights is squared too.",
             lambda: (2 * WEIGHT + 126) / (2 * WEIGHT**2 + 126),
         ),
-        Mistake("beta-multiplies", "The reward is divided by β, not multiplied.", lambda: (2 * exp(0.25) + 126) ** 2 / (2 * exp(0.5) + 126),),
-        Mistake("share-not-count", "That is the share of the 128 that is effective. How many is it?", lambda: (2 * WEIGHT + 126) ** 2 / (2 * WEIGHT**2 + 126) / 128,),
+        Mistake(
+            "beta-multiplies",
+            "The reward is divided by β, not multiplied.",
+            lambda: (2 * exp(0.25) + 126) ** 2 / (2 * exp(0.5) + 126),
+        ),
+        Mistake(
+            "share-not-count",
+            "That is the share of the 128 that is effective. How many is it?",
+            lambda: (2 * WEIGHT + 126) ** 2 / (2 * WEIGHT**2 + 126) / 128,
+        ),
     ],
 )
 
@@ -104,9 +112,23 @@ estimated_distance = Exercise(
             estimating(lambda values: values.exp().mean(-1).log()),
             numerical=True,
         ),
-        Mistake("estimate-clamped", "A KL cannot be negative, but its estimate can. Cutting it off at 0 adds a bias, and "
-"hides the sign that log Z is too low.", lambda *samples: estimating()(*samples).clamp_min(0),),
-        Mistake("gap-not-divided", "That is how much J is left to gain. The distance in nats is that gap over β.", lambda ref, r, drift, beta: beta * estimating()(ref, r, drift, beta),),
-        Mistake("wrong-sample-count", "log Z averages over the reference's m samples, and not the policy's n.", lambda ref, r, drift, beta: estimating()(ref, r, drift, beta) + log(ref.shape[-1] / r.shape[-1]),),
+        Mistake(
+            "estimate-clamped",
+            "A KL cannot be negative, but its estimate can. Cutting it off at 0 adds a bias, and "
+            "hides the sign that log Z is too low.",
+            lambda *samples: estimating()(*samples).clamp_min(0),
+        ),
+        Mistake(
+            "gap-not-divided",
+            "That is how much J is left to gain. The distance in nats is that gap over β.",
+            lambda ref, r, drift, beta: beta * estimating()(ref, r, drift, beta),
+        ),
+        Mistake(
+            "wrong-sample-count",
+            "log Z averages over the reference's m samples, and not the policy's n.",
+            lambda ref, r, drift, beta: (
+                estimating()(ref, r, drift, beta) + log(ref.shape[-1] / r.shape[-1])
+            ),
+        ),
     ],
 )

@@ -79,7 +79,11 @@ def generated() -> Iterator[Inputs]:
         yield {"tokens": torch.tensor([row]), "stops": torch.tensor(ends), "pad": pad}
     for draw in draws(2, least=2):
         tokens, stops = draw.integers(0, 6), torch.tensor([5, 2])
-        yield {"tokens": tokens.where(through_first_stop(tokens, stops), 5), "stops": stops, "pad": 5}
+        yield {
+            "tokens": tokens.where(through_first_stop(tokens, stops), 5),
+            "stops": stops,
+            "pad": 5,
+        }
 
 
 chosen_mask = Exercise(
@@ -108,8 +112,14 @@ chosen_mask = Exercise(
             "The first `pad` counts as real even after another stop token has ended the response.",
             lambda tokens, stops, pad: through_first_stop(tokens, torch.tensor([pad])),
         ),
-        Mistake("unfinished-response-lost", "A response that was cut off has no stop token, and all its tokens were chosen. "
-"`argmax` gives 0 when it finds nothing.", lambda tokens, stops, pad: columns(tokens) <= torch.isin(tokens, stops).long().argmax(-1, keepdim=True),),
+        Mistake(
+            "unfinished-response-lost",
+            "A response that was cut off has no stop token, and all its tokens were chosen. "
+            "`argmax` gives 0 when it finds nothing.",
+            lambda tokens, stops, pad: (
+                columns(tokens) <= torch.isin(tokens, stops).long().argmax(-1, keepdim=True)
+            ),
+        ),
     ],
 )
 
@@ -131,7 +141,12 @@ def sampled_tokens() -> Iterator[Inputs]:
         draw = Draw(shape, seed)
         logits, top_k = draw.normal().argsort(-1).double() / 2, shape[1] - 2
         tokens = picked(logits.topk(top_k).indices, draw.integers(0, top_k)[:, 0])
-        yield {"logits": logits, "tokens": tokens, "temperature": draw.choice(0.7, 1.5), "top_k": top_k}
+        yield {
+            "logits": logits,
+            "tokens": tokens,
+            "temperature": draw.choice(0.7, 1.5),
+            "top_k": top_k,
+        }
 
 
 sampler_logp = Exercise(
@@ -175,9 +190,17 @@ sampler_logp = Exercise(
         Mistake(
             "off-by-one",
             "Only k − 1 tokens survive. The k-th largest is among the top k.",
-            lambda z, y, temperature, k: picked(top_only(z / temperature, k, False).log_softmax(-1), y),
+            lambda z, y, temperature, k: picked(
+                top_only(z / temperature, k, False).log_softmax(-1), y
+            ),
         ),
-        Mistake("zero-logit-not-ruled-out", "A logit of 0 is a weight of 1. The logit that rules a token out is −∞.", lambda z, y, temperature, k: picked(top_only(z / temperature, k).nan_to_num(neginf=0).log_softmax(-1), y),),
+        Mistake(
+            "zero-logit-not-ruled-out",
+            "A logit of 0 is a weight of 1. The logit that rules a token out is −∞.",
+            lambda z, y, temperature, k: picked(
+                top_only(z / temperature, k).nan_to_num(neginf=0).log_softmax(-1), y
+            ),
+        ),
     ],
 )
 

@@ -17,7 +17,9 @@ from course_lib.routes import GRPO
 
 
 def standardised(rows: Tensor, correction: int = 1, power: int = 1) -> Tensor:
-    scaled = (rows - rows.mean(-1, True)) / rows.std(-1, correction=correction, keepdim=True) ** power
+    scaled = (rows - rows.mean(-1, True)) / rows.std(
+        -1, correction=correction, keepdim=True
+    ) ** power
     return real(scaled, rows.amax(-1, True) > rows.amin(-1, True))
 
 
@@ -94,7 +96,11 @@ grpo_advantage = Exercise(
             partial(unguarded, epsilon=0),
             numerical=True,
         ),
-        Mistake("normalised-across-prompts", "The mean is each group's own, but the std comes from the whole batch.", lambda reward, group: by_group(reward, group, power=0) / (reward.std() + 1e-8),),
+        Mistake(
+            "normalised-across-prompts",
+            "The mean is each group's own, but the std comes from the whole batch.",
+            lambda reward, group: by_group(reward, group, power=0) / (reward.std() + 1e-8),
+        ),
     ],
 )
 

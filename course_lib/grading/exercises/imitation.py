@@ -40,9 +40,21 @@ proposals_needed = Exercise(
             "That is the acceptance rate. How many proposals does it take to keep 1,000?",
             lambda: KEPT,
         ),
-        Mistake("top-reward-not-subtracted", "A chance cannot exceed 1. It is exp((r − 1)/β), since the top reward is 1.", lambda: 1000 / (KEPT * exp(5)),),
-        Mistake("beta-multiplies", "The reward is divided by β, not multiplied.", lambda: 1000 / (0.02 + 0.98 * exp(-0.2)),),
-        Mistake("one-not-a-thousand", "That is how many it takes to keep one.", lambda: 1 / KEPT,),
+        Mistake(
+            "top-reward-not-subtracted",
+            "A chance cannot exceed 1. It is exp((r − 1)/β), since the top reward is 1.",
+            lambda: 1000 / (KEPT * exp(5)),
+        ),
+        Mistake(
+            "beta-multiplies",
+            "The reward is divided by β, not multiplied.",
+            lambda: 1000 / (0.02 + 0.98 * exp(-0.2)),
+        ),
+        Mistake(
+            "one-not-a-thousand",
+            "That is how many it takes to keep one.",
+            lambda: 1 / KEPT,
+        ),
     ],
 )
 
@@ -60,7 +72,12 @@ def proposed() -> Iterator[Inputs]:
         logps = {"ref_logp": floats(p_ref).log(), "proposal_logp": floats(p).log()}
         yield {"reward": floats(reward)} | logps | {"beta": beta}
     even = floats([[0.5, 0.5]]).log()
-    yield {"reward": floats([[500, 499]]), "ref_logp": even, "proposal_logp": even.clone(), "beta": 0.5}
+    yield {
+        "reward": floats([[500, 499]]),
+        "ref_logp": even,
+        "proposal_logp": even.clone(),
+        "beta": 0.5,
+    }
     for draw in draws(2, least=2):
         logps = {"ref_logp": draw.logp(), "proposal_logp": draw.logp()}
         yield {"reward": draw.normal()} | logps | {"beta": draw.choice(0.7, 2.0)}
@@ -124,9 +141,17 @@ acceptance_chance = Exercise(
             lambda r, ref, q, b: (ref + r / b - q).exp() / (ref + r / b - q).exp().amax(-1, True),
             numerical=True,
         ),
-        Mistake("chances-cut-off", "Cutting the chances off at 1 changes their proportions, so the kept responses no "
-"longer follow π*. Scale them all instead.", lambda r, ref, q, beta: (ref + r / beta - q).exp().clamp_max(1),),
-        Mistake("log-not-probability", "These are the logs of the chances.", lambda r, ref, q, beta: below_top(ref + r / beta - q).log(),),
+        Mistake(
+            "chances-cut-off",
+            "Cutting the chances off at 1 changes their proportions, so the kept responses no "
+            "longer follow π*. Scale them all instead.",
+            lambda r, ref, q, beta: (ref + r / beta - q).exp().clamp_max(1),
+        ),
+        Mistake(
+            "log-not-probability",
+            "These are the logs of the chances.",
+            lambda r, ref, q, beta: below_top(ref + r / beta - q).log(),
+        ),
     ],
 )
 

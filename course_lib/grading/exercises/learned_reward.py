@@ -120,8 +120,17 @@ ranking_loss = Exercise(
             lambda scores: -leads(scores).sigmoid().log().mean(-1),
             numerical=True,
         ),
-        Mistake("kink-at-zero", KINK_AT_ZERO, lambda scores: -kinked_logsigmoid(leads(scores)).mean(-1), numerical=True,),
-        Mistake("compared-with-itself", "The diagonal's terms are in the sum. `triu` keeps it unless you pass 1.", lambda scores: -logsigmoid(leads(scores, offset=0)).sum(-1) / leads(scores).shape[-1],),
+        Mistake(
+            "kink-at-zero",
+            KINK_AT_ZERO,
+            lambda scores: -kinked_logsigmoid(leads(scores)).mean(-1),
+            numerical=True,
+        ),
+        Mistake(
+            "compared-with-itself",
+            "The diagonal's terms are in the sum. `triu` keeps it unless you pass 1.",
+            lambda scores: -logsigmoid(leads(scores, offset=0)).sum(-1) / leads(scores).shape[-1],
+        ),
     ],
 )
 

@@ -120,12 +120,24 @@ capped_k3 = Exercise(
             lambda logp, ref_logp, cap: plain_k3(logp - ref_logp).clamp_max(cap),
             numerical=True,
         ),
-        Mistake("log-ratio-capped", "ℓ is limited from above too. On that side k3 grows only like ℓ, and is cut off while "
-"still below the cap.", lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp(-20, 20), cap),),
-        Mistake("log-ratio-capped", "The limit on ℓ is tied to `cap`. That bites too early for a small cap, and too late "
-"for a large one. A fixed limit will do.", lambda logp, ref_logp, cap: plain_k3((logp - ref_logp).clamp_min(-cap)).clamp_max(cap),),
-        Mistake("log-ratio-capped", "That limits exp(−ℓ) to the cap, but k3 is smaller than exp(−ℓ), and so stops short "
-"of it.", lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp_min(-log(cap)), cap),),
+        Mistake(
+            "log-ratio-capped",
+            "ℓ is limited from above too. On that side k3 grows only like ℓ, and is cut off while "
+            "still below the cap.",
+            lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp(-20, 20), cap),
+        ),
+        Mistake(
+            "log-ratio-capped",
+            "The limit on ℓ is tied to `cap`. That bites too early for a small cap, and too late "
+            "for a large one. A fixed limit will do.",
+            lambda logp, ref_logp, cap: plain_k3((logp - ref_logp).clamp_min(-cap)).clamp_max(cap),
+        ),
+        Mistake(
+            "log-ratio-capped",
+            "That limits exp(−ℓ) to the cap, but k3 is smaller than exp(−ℓ), and so stops short "
+            "of it.",
+            lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp_min(-log(cap)), cap),
+        ),
     ],
 )
 
@@ -232,9 +244,17 @@ kl_loss = Exercise(
             "With k3 detached, the weight on the score is k3 itself, where it should be ℓ.",
             per_response(lambda logp, drift: ratio(logp) * k3(drift).detach()),
         ),
-        Mistake("mean-not-sum", "The tokens are averaged. A response's KL is the sum of its tokens'.", lambda logp, ref_logp: ratio(logp.sum(-1)) * (logp - ref_logp).mean(-1),),
-        Mistake("ratio-to-the-reference", "The importance ratio compares π with a detached copy of itself, and equals 1. This "
-"one compares it with the reference.", per_response(lambda logp, drift: drift.exp() * k3(drift)),),
+        Mistake(
+            "mean-not-sum",
+            "The tokens are averaged. A response's KL is the sum of its tokens'.",
+            lambda logp, ref_logp: ratio(logp.sum(-1)) * (logp - ref_logp).mean(-1),
+        ),
+        Mistake(
+            "ratio-to-the-reference",
+            "The importance ratio compares π with a detached copy of itself, and equals 1. This "
+            "one compares it with the reference.",
+            per_response(lambda logp, drift: drift.exp() * k3(drift)),
+        ),
     ],
 )
 

@@ -134,8 +134,18 @@ partial_leave_one_out = Exercise(
             lambda r, s: against_others(r, s) * s,
             numerical=True,
         ),
-        Mistake("off-by-one", "The others' total is divided by the number scored, which includes this one.", lambda r, s: real(real(r, s) - (total(real(r, s)) - real(r, s)) / total(s), comparable(s)),),
-        Mistake("unscored-in-baseline", "An unscored reward may be any number, and not only NaN. Go by `scored`.", lambda r, s: real(r - (total(r.nan_to_num()) - r) / (total(s) - 1), comparable(s)),),
+        Mistake(
+            "off-by-one",
+            "The others' total is divided by the number scored, which includes this one.",
+            lambda r, s: real(
+                real(r, s) - (total(real(r, s)) - real(r, s)) / total(s), comparable(s)
+            ),
+        ),
+        Mistake(
+            "unscored-in-baseline",
+            "An unscored reward may be any number, and not only NaN. Go by `scored`.",
+            lambda r, s: real(r - (total(r.nan_to_num()) - r) / (total(s) - 1), comparable(s)),
+        ),
     ],
 )
 
@@ -199,7 +209,9 @@ reinforce_loss = Exercise(
             "baseline-broadcast-across",
             "`baseline` has one number for each prompt. Without `[:, None]` it lines up with the "
             "group axis.",
-            lambda p, ref, r, baseline, beta: -((r - beta * (p - ref) - baseline).detach() * p).mean(),
+            lambda p, ref, r, baseline, beta: (
+                -((r - beta * (p - ref) - baseline).detach() * p).mean()
+            ),
         ),
     ],
 )

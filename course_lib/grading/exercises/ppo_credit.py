@@ -108,11 +108,23 @@ per_token_rewards = Exercise(
             "The prompt and the padding are fined too, although the policy did not choose them.",
             paid_at(last_real, lambda drift, mask: drift),
         ),
-        Mistake("reward-on-padding", "The running count stays at its total over the padding, which gets the reward too. "
-"Mask the result.", paid_at(lambda mask: mask.cumsum(-1) == mask.sum(-1, keepdim=True)),),
-        Mistake("last-fine-lost", "The reward replaces the last token's fine. It should be added to it.", paid_at(last_real, lambda drift, mask: real(drift, mask - last_real(mask))),),
-        Mistake("roll-wraps-round", "`roll` brings the first column round to the end, so a response that fills its row "
-"has no last token.", paid_at(lambda mask: mask * (1 - mask.roll(-1, -1))),),
+        Mistake(
+            "reward-on-padding",
+            "The running count stays at its total over the padding, which gets the reward too. "
+            "Mask the result.",
+            paid_at(lambda mask: mask.cumsum(-1) == mask.sum(-1, keepdim=True)),
+        ),
+        Mistake(
+            "last-fine-lost",
+            "The reward replaces the last token's fine. It should be added to it.",
+            paid_at(last_real, lambda drift, mask: real(drift, mask - last_real(mask))),
+        ),
+        Mistake(
+            "roll-wraps-round",
+            "`roll` brings the first column round to the end, so a response that fills its row "
+            "has no last token.",
+            paid_at(lambda mask: mask * (1 - mask.roll(-1, -1))),
+        ),
     ],
 )
 
@@ -225,13 +237,21 @@ discounted_gae = Exercise(
             "These are advantage + value, which is what the critic is fitted to.",
             lambda r, v, mask, g, lam: gae(r, v, mask, g, lam) + real(v, mask),
         ),
-        Mistake("gae-bootstraps-past-eos", "The next value is masked by this token's mask, where it needs the next token's. So "
-"the last real token still reads the critic's output on the padding.", lambda r, v, mask, g, lam: summed_backwards(r + g * following(v) * mask - v, g * lam) * mask,),
+        Mistake(
+            "gae-bootstraps-past-eos",
+            "The next value is masked by this token's mask, where it needs the next token's. So "
+            "the last real token still reads the critic's output on the padding.",
+            lambda r, v, mask, g, lam: (
+                summed_backwards(r + g * following(v) * mask - v, g * lam) * mask
+            ),
+        ),
     ],
 )
 
 
-def whitened(values: Tensor, mask: Tensor, power: float = 0.5, spare: int = 0, tiny: float = 1e-6) -> Tensor:
+def whitened(
+    values: Tensor, mask: Tensor, power: float = 0.5, spare: int = 0, tiny: float = 1e-6
+) -> Tensor:
     centred = real(values - mean_over_tokens(values, mask), mask)
     return centred / ((centred.square().sum() / (mask.sum() - spare)) ** power + tiny)
 
@@ -316,9 +336,19 @@ masked_whiten = Exercise(
             partial(whitened, tiny=0),
             numerical=True,
         ),
-        Mistake("padding-not-zero", "The real tokens are right, but the padding is no longer 0. Mask the result.", lambda x, mask: (x - mean_over_tokens(x, mask)) / (x[mask > 0].std(correction=0) + 1e-6),),
-        Mistake("padding-counted", "Subtracting the mean moved the padding away from 0, and it got into the variance. "
-"Mask again before you square.", lambda x, mask: spread_over_padding(real(x, mask), mask),),
+        Mistake(
+            "padding-not-zero",
+            "The real tokens are right, but the padding is no longer 0. Mask the result.",
+            lambda x, mask: (
+                (x - mean_over_tokens(x, mask)) / (x[mask > 0].std(correction=0) + 1e-6)
+            ),
+        ),
+        Mistake(
+            "padding-counted",
+            "Subtracting the mean moved the padding away from 0, and it got into the variance. "
+            "Mask again before you square.",
+            lambda x, mask: spread_over_padding(real(x, mask), mask),
+        ),
     ],
 )
 

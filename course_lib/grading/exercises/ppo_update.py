@@ -46,7 +46,11 @@ clip_slope = Exercise(
             "That is the slope of the objective. The loss is its negative.",
             lambda: -3.0,
         ),
-        Mistake("objective-not-loss", "That is the objective's slope in ρ. The question is about the loss, and log π.", lambda: -2.0,),
+        Mistake(
+            "objective-not-loss",
+            "That is the objective's slope in ρ. The question is about the loss, and log π.",
+            lambda: -2.0,
+        ),
     ],
 )
 
@@ -267,7 +271,10 @@ next_beta = Exercise(
                 "stays tiny however far the policy has drifted, so β would fall for ever.",
                 partial(adapted, kl=kl),
             )
-            for kl in (lambda new, old, _: (old - new).mean(), lambda new, old, _: (new - old).mean())
+            for kl in (
+                lambda new, old, _: (old - new).mean(),
+                lambda new, old, _: (new - old).mean(),
+            )
         ),
         Mistake(
             "samples-from-another-policy",
@@ -295,7 +302,13 @@ next_beta = Exercise(
             "The error is not limited to ±0.2, so one noisy batch could throw β a long way.",
             partial(adapted, error=lambda excess: excess),
         ),
-        Mistake("batch-size-left-out", "The step should be in proportion to n, the number of responses.", lambda beta, p, old, ref, goal, horizon: adapted(beta, p, old, ref, goal, horizon * len(p)),),
+        Mistake(
+            "batch-size-left-out",
+            "The step should be in proportion to n, the number of responses.",
+            lambda beta, p, old, ref, goal, horizon: adapted(
+                beta, p, old, ref, goal, horizon * len(p)
+            ),
+        ),
     ],
 )
 

@@ -215,7 +215,9 @@ safe_kl = Exercise(
         Mistake(
             "infinity-hidden",
             HIDDEN,
-            lambda logp, logq: torch.where(terms(logp, logq).isfinite(), terms(logp, logq), 0).sum(-1),
+            lambda logp, logq: torch.where(terms(logp, logq).isfinite(), terms(logp, logq), 0).sum(
+                -1
+            ),
         ),
         Mistake(
             "infinity-hidden",
