@@ -68,11 +68,8 @@ class Race:
         """The named route, ready to train."""
         check_routes([name])
         tunings = ON_GPT2 if isinstance(self.world, GrammarWorld) else ON_TABLES
-        tuning, defaults, route = (
-            tunings.get(name, Tuning()),
-            self.world.defaults,
-            ROUTES[name](self),
-        )
+        tuning, defaults = tunings.get(name, Tuning()), self.world.defaults
+        route = ROUTES[name](self)
         vars(route).update(tuning.arguments)
         return Run(
             route,

@@ -10,6 +10,11 @@ from torch import Tensor
 from course_lib.core.shapes import PerToken, TokenIds
 from course_lib.errors import InputError
 
+FROM_ANOTHER_WORLD = (
+    "This batch is from another world. Make the world once and use it throughout, or carry the "
+    "text over with `decode` and `encode`."
+)
+
 
 class Batch(ABC):
     """The same number of responses to each prompt, padded on the right to one length.

@@ -8,6 +8,7 @@ from torch.nn import Parameter
 
 from course_lib.core.batch import Batch
 from course_lib.core.shapes import PerSample, PerToken, Scalar
+from course_lib.errors import InputError
 
 
 class Policy(Protocol):
@@ -49,6 +50,11 @@ class Reward:
 
     def __call__(self, batch: Batch) -> PerSample:
         return self.score(batch)
+
+
+def check_finite(rewards: PerSample) -> None:
+    if not rewards.isfinite().all():
+        raise InputError("The reward function returned NaN or infinity for a response.")
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from course_lib.core import Batch, Policy, World
+from course_lib.core.problem import check_finite
+from course_lib.core.randomness import seeded
 from course_lib.core.settings import check_beta, check_count
 from course_lib.core.shapes import PerPrompt, PerSample
-from course_lib.errors import InputError
 from course_lib.exact.target import Measurement
 from course_lib.hardware import budget, full_precision
 from course_lib.maths.sampled import effective_sample_size, log_mean_weight, sample_mean
@@ -157,13 +158,11 @@ class EstimatedTarget:
 
     def _draw(self, policy: Policy, count: int, seed: int) -> tuple[Batch, PerSample, PerSample]:
         world = self._world
-        with torch.no_grad(), full_precision(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with torch.no_grad(), full_precision(), seeded(seed):
             batch = policy.sample(world.prompts, count)
             drift = (policy.logp(batch) - world.reference.logp(batch)).sum(-1)
             rewards = world.reward(batch).double()
-        if not rewards.isfinite().all():
-            raise InputError("The reward function returned NaN or infinity for a response.")
+        check_finite(rewards)
         return batch, rewards, drift
 
     def _examples_of(self, batch: Batch, rewards: Tensor) -> dict[str, list[tuple[str, float]]]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from course_lib.core.randomness import seeded
 from course_lib.grading.exercise import Exercise, Function, Inputs
 from course_lib.grading.guard import Guarded
 
@@ -34,8 +35,7 @@ def outcome_of(exercise: Exercise, function: Function, case: Inputs) -> Outcome:
     leaves = {name: inputs[name].requires_grad_() for name in exercise.gradient}
     compared = exercise.probe.of(guarded) if exercise.probe else guarded
     try:
-        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with torch.enable_grad(), seeded(0):
             returned = compared(*inputs.values())
             has_gradient = bool(leaves) and isinstance(returned, Tensor) and returned.requires_grad
             gradients = _gradients(returned if has_gradient else None, leaves)

@@ -32,8 +32,8 @@ STARTING_SECONDS = 120  # for the worker's own imports, which are not the learne
 class Limits:
     """`seconds` is for one cell or one check. Setting `stop` ends every worker."""
 
-    seconds: float = 30
-    gib: float = 4
+    seconds: float
+    gib: float
     stop: threading.Event = field(default_factory=threading.Event)
 
 
@@ -112,12 +112,12 @@ class _Grading:
                     break
                 if now - since > (limits.seconds if self._step else STARTING_SECONDS):
                     return f"it ran for over {limits.seconds:g} s. Is there an endless loop?"
-                if _memory(worker, family) > limits.gib * 2**30:
+                family.update(_descendants(worker))
+                if _memory(family) > limits.gib * 2**30:
                     return f"it needed more than {limits.gib:g} GiB of memory."
             return "it ended its own process."
         finally:
-            _memory(worker, family)
-            for process in family:
+            for process in family.union(_descendants(worker)):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             worker.wait()
@@ -146,11 +146,15 @@ def _start_worker(job: Path, log: Path) -> psutil.Popen:
     )
 
 
-def _memory(worker: psutil.Popen, family: set[Any]) -> int:
-    """Of the worker and all that it has started, which are added to `family`."""
+def _descendants(worker: psutil.Popen) -> list[psutil.Process]:
+    try:
+        return worker.children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def _memory(family: set[psutil.Process]) -> int:
     total = 0
-    with contextlib.suppress(psutil.Error):
-        family.update(worker.children(recursive=True))
     for process in family:
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss

@@ -16,9 +16,9 @@ from course_lib.training import Run
 from course_lib.worlds.gpt2 import GrammarWorld
 
 TABLE_STEPS = 400
-ARRIVED = (
-    0.06  # of the starting distance; right routes leave up to 0.035, and wrong targets 0.12 or more
-)
+# A share of the starting distance. Right routes leave up to 0.035, and wrong targets 0.12 or more.
+ARRIVED = 0.06
+NO_LEASH = 1 / 8  # a best fit at this share of β, or less, is not taken for another β
 _BETA_FACTORS = [2 ** (eighth / 8) for eighth in range(-32, 33)]
 
 
@@ -71,7 +71,7 @@ def ending_of(run: Run) -> Ending:
     if end.reward < start.reward - 0.1 * (target.reward.mean().item() - start.reward):
         return Ending("reward-descended", "Its reward went down. Is a sign the wrong way round?")
     beta, distance = _nearest_optimum(run, target.beta)
-    if distance < end.kl_to_target / 3 and beta / target.beta > _BETA_FACTORS[8]:
+    if distance < end.kl_to_target / 3 and beta / target.beta > NO_LEASH:
         return Ending(
             "other-beta",
             f"It is only {distance:.3f} nats from the π* of β = {beta:.2g}. Beside the KL term, "

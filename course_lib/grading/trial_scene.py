@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from course_lib.exact import Target
 from course_lib.training import Run
 from course_lib.views import charts
-from course_lib.views.chart import Mark, Scene
-from course_lib.views.scenes.responses import dot, mean_frontier
+from course_lib.views.chart import Scene
+from course_lib.views.scenes.responses import dot, mean_frontier, trail
 from course_lib.views.style import ORANGE, TARGET, colours
 
 
@@ -18,8 +18,7 @@ def trial_scene(runs: Mapping[str, Run], caption: str) -> Scene:
     for (name, run), colour, size in zip(runs.items(), colours(list(runs)), (12, 7), strict=False):
         history = run.history
         curves[name] = ([c.step for c in history], [c.kl_to_target for c in history])
-        x, y = [c.kl_to_reference for c in history], [c.reward for c in history]
-        paths += [Mark("line", x, y, colour, size=1.5), dot(run.latest, colour, name, size)]
+        paths += [trail(history, colour), dot(run.latest, colour, name, size)]
     distance = charts.lines("How far from π*?", curves, "step", charts.DISTANCE_LABEL, log_y=True)
     plane = charts.plane("Where does it end?", mean_frontier(first.world), paths)
     return Scene([distance, plane], caption)

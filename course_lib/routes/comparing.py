@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from course_lib.core import Comparisons, Policy, Reward
+from course_lib.core.problem import check_finite
 from course_lib.core.settings import check_between, check_count
-from course_lib.errors import InputError
 from course_lib.maths.optimum import over_beta
 
 
@@ -18,8 +18,7 @@ def compare(
     check_between("noise", noise, 0, torch.inf)
     pool = policy.sample(prompts, 2 * check_count("pairs", pairs))
     first, second = reward(pool).chunk(2, dim=-1)
-    if not (first - second).isfinite().all():
-        raise InputError("The reward function returned NaN or infinity for a response.")
+    check_finite(first - second)
     second_wins = torch.rand_like(first) < over_beta(second - first, noise).sigmoid()
     winners = torch.arange(pairs) + pairs * second_wins
     return Comparisons(pool.take(winners), pool.take((winners + pairs) % (2 * pairs)))

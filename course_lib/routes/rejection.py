@@ -8,6 +8,7 @@ import torch
 
 from course_lib import maths
 from course_lib.core import Policy, Problem, Route, Update
+from course_lib.core.problem import check_finite
 from course_lib.core.settings import check_count
 from course_lib.core.shapes import PerSample
 from course_lib.errors import InputError, Notice
@@ -52,8 +53,7 @@ class Rejection(Route):
 
 def _bound(problem: Problem, reward: PerSample) -> float | PerSample:
     bound = problem.reward.upper_bound
-    if not reward.isfinite().all():
-        raise InputError("The reward function returned NaN or infinity for a response.")
+    check_finite(reward)
     if bound is None:
         message = "The reward states no upper bound, so rejection uses the best reward it drew."
         warnings.warn(f"{message} Its samples follow π* only approximately.", Notice, stacklevel=2)

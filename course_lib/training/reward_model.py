@@ -4,6 +4,7 @@ import torch
 
 from course_lib.core import Batch, Comparisons, Reward, World
 from course_lib.core.problem import LearnedReward
+from course_lib.core.randomness import seeded
 from course_lib.core.settings import check_count, check_positive
 from course_lib.core.shapes import PerSample
 from course_lib.errors import TrainingError
@@ -37,8 +38,7 @@ def fit_reward_model(
     total = pairs * len(comparisons.chosen.prompts)
     check_count("steps", steps)
     optimiser = CosineAdam(model.parameters(), check_positive("learning_rate", rate), steps)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed), torch.enable_grad():
         for step in range(steps):
             some = comparisons if pairs <= batch_size else comparisons.draw(batch_size)
             misfit = preference_loss(model(some.chosen), model(some.rejected)).mean()

@@ -11,7 +11,6 @@ from course_lib.core.settings import check_choice
 from course_lib.exact import EstimatedTarget, Measurement
 from course_lib.training import Run
 from course_lib.views import charts
-from course_lib.views.chart import Mark
 from course_lib.views.scenes.estimates import (
     cross,
     distance_bars,
@@ -19,7 +18,7 @@ from course_lib.views.scenes.estimates import (
     optimum,
     with_marks,
 )
-from course_lib.views.scenes.responses import mean_frontier
+from course_lib.views.scenes.responses import dot, mean_frontier, trail
 from course_lib.views.style import TARGET, colours
 from course_lib.views.to_plotly import to_plotly
 
@@ -81,9 +80,10 @@ def frontier_figure(
     """
     marks = optimum(world) if isinstance(world, EstimatedTarget) else []
     for (name, points), colour in zip(policies.items(), colours(list(policies)), strict=True):
-        x, y = [p.kl_to_reference for p in points], [p.reward for p in points]
-        marks.append(Mark("line", x, y, colour, size=1.5))
-        marks.append(Mark("points", x[-1:], y[-1:], colour, name, 20 if name == TARGET else 10))
+        marks += [
+            trail(points, colour),
+            dot(points[-1], colour, name, 20 if name == TARGET else 10),
+        ]
         marks += cross(points[-1], colour)
     best = estimated_frontier(world) if isinstance(world, EstimatedTarget) else mean_frontier(world)
     return to_plotly(charts.plane(title, best, marks))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from course_lib.core import Batch, Enumeration
+from course_lib.core.batch import FROM_ANOTHER_WORLD
 from course_lib.core.settings import check_count
 from course_lib.core.shapes import PerResponse, PerToken, TokenIds
 from course_lib.errors import InputError
@@ -148,10 +149,7 @@ class PrefixTree:
 
     def own(self, batch: Batch) -> TreeBatch:
         if not isinstance(batch, TreeBatch) or batch.tree is not self:
-            raise InputError(
-                "This batch is from another world. Make the world once and use it throughout, "
-                "or carry the text over with `decode` and `encode`."
-            )
+            raise InputError(FROM_ANOTHER_WORLD)
         return batch
 
     def branches(self, batch: Batch) -> Ints:

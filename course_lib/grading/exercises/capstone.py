@@ -219,13 +219,10 @@ def least_spread(
         yield loss(shaped(policy.logp(batch), ref_logp, rewards, beta(problem.beta)))
 
 
-def plain_gradient(
-    policy: Policy, problem: Problem, group: int, leash: float, baseline: float
-) -> Tensor:
+def unleashed(policy: Policy, problem: Problem, group: int) -> Tensor:
     batch = policy.sample(problem.prompts, group)
-    logp, ref_logp = policy.logp(batch), problem.reference.logp(batch)
-    weight = shaped(logp.detach(), ref_logp, problem.reward(batch), leash * problem.beta)
-    return -((weight - baseline * weight.mean(-1, True)) * logp.sum(-1)).mean()
+    reward = problem.reward(batch)
+    return -((reward - reward.mean(-1, True)) * policy.logp(batch).sum(-1)).mean()
 
 
 def scored_once(policy: Policy, problem: Problem, group: int) -> Iterator[Tensor]:
@@ -254,7 +251,7 @@ my_route = Exercise(
         named("stale-loss", scored_once),
         named("reward-descended", partial(least_spread, reward=-1.0)),
         named("other-beta", partial(least_spread, beta=lambda beta: 1.0)),
-        named("leash-missing", partial(plain_gradient, leash=0.0, baseline=1.0)),
+        named("leash-missing", unleashed),
         named("beta-fixed", partial(least_spread, beta=lambda beta: 0.5)),
         named("baseline-missing", partial(least_spread, loss=lambda x: x.var(correction=0))),
     ],

@@ -10,6 +10,7 @@ from course_lib.core import Policy, Problem, Route, Update, World
 from course_lib.exact import Target
 from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Plug
 from course_lib.grading.exercises.inputs import draws, floats, real
+from course_lib.grading.exercises.target import terms
 from course_lib.grading.trial import group_in
 from course_lib.maths import mean_over_tokens
 
@@ -48,10 +49,6 @@ class WholeRowDistill(Route):
         prompts, mask = torch.arange(len(problem.prompts))[:, None], batch.mask.flatten(0, 1)
         visited = self._prefix[prompts, self.world.locate(batch)].flatten(0, 1)[:, : mask.shape[-1]]
         yield Update(self.loss(self._rows(policy)[visited], self._teacher[visited], mask))
-
-
-def terms(logp: Tensor, logq: Tensor) -> Tensor:
-    return logp.exp() * (logp - logq)
 
 
 def over_responses(per_prefix: Tensor, mask: Tensor) -> Tensor:

@@ -87,6 +87,7 @@ grpo_advantage = Exercise(
             "In float32, the mean of equal rewards can be off by a rounding error. Divided by a "
             "tiny std, that becomes a real advantage, and the model learns from nothing. A small "
             "number added to the std does not prevent it: test for equal rewards.",
+            # Made wrong on every float32 case, since any of them may round badly for a learner.
             lambda reward, group: unguarded(reward, group, 1e-8) + (reward.dtype == torch.float32),
             numerical=True,
         ),

@@ -26,7 +26,7 @@ def last_real(mask: Tensor) -> Tensor:
     return (mask - following(mask)).clamp_min(0)
 
 
-def paid_at(where: Function, fine: Function = lambda drift, mask: real(drift, mask)) -> Function:
+def paid_at(where: Function, fine: Function = real) -> Function:
     return lambda reward, drift, mask, beta: (
         reward[..., None] * where(mask) - beta * fine(drift, mask)
     )

@@ -7,7 +7,7 @@ from course_lib.exact import Prediction
 from course_lib.training import Run
 from course_lib.views import charts
 from course_lib.views.chart import Chart, Mark, Scene, linear_axis, log_axis
-from course_lib.views.scenes.responses import dot
+from course_lib.views.scenes.responses import dot, trail
 from course_lib.views.style import ORANGE, TARGET, colours, nats
 
 FLOOR = 1e-4
@@ -22,15 +22,7 @@ def race_scene(runs: Sequence[Run], ends: Sequence[Prediction], frontier: charts
         history = run.history
         distances = [max(FLOOR, c.kl_to_target) for c in history]
         curves.append(Mark("line", [c.step for c in history], distances, colour, name))
-        paths.append(
-            Mark(
-                "line",
-                [c.kl_to_reference for c in history],
-                [c.reward for c in history],
-                colour,
-                size=1.5,
-            )
-        )
+        paths.append(trail(history, colour))
         if prediction.end is not None:
             paths.append(replace(dot(prediction.end, colour, size=16), kind="rings"))
         paths.append(dot(run.latest, colour, size=8))

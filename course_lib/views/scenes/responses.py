@@ -1,7 +1,7 @@
 """What several scenes share: rows of real responses, and the frontier."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -77,6 +77,12 @@ def _shortened(text: str) -> str:
 def mean_frontier(world: World) -> charts.Curve:
     best = whole_frontier(world)
     return best.kl_to_reference.mean(-1).tolist(), best.reward.mean(-1).tolist()
+
+
+def trail(points: Sequence[Measurement], colour: str) -> Mark:
+    """A policy's path through the reward–KL plane."""
+    x, y = [p.kl_to_reference for p in points], [p.reward for p in points]
+    return Mark("line", x, y, colour, size=1.5)
 
 
 def dot(at: Measurement, colour: str, name: str = "", size: float = 12) -> Mark:

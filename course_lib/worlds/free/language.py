@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from course_lib.core import Batch
+from course_lib.core.batch import FROM_ANOTHER_WORLD
 from course_lib.core.settings import check_count
 from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU
@@ -60,10 +61,7 @@ class Language:
 
     def own(self, batch: Batch) -> TextBatch:
         if not isinstance(batch, TextBatch) or batch.pool.language is not self:
-            raise InputError(
-                "This batch is from another world. Make the world once and use it throughout, "
-                "or carry the text over with `decode` and `encode`."
-            )
+            raise InputError(FROM_ANOTHER_WORLD)
         return batch
 
     def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:

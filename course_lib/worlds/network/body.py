@@ -95,10 +95,9 @@ class Body(nn.Module):
 
     def pack_trunk(self) -> None:
         """Spend memory on a trunk that is about to be run many times, on few rows."""
-        if self.has_trunk:
-            for layer in self.lower.modules():
-                if isinstance(layer, Affine):
-                    layer.pack()
+        for layer in self.lower.modules():
+            if isinstance(layer, Affine):
+                layer.pack()
 
     def trained(self) -> Iterator[nn.Parameter]:
         return (weight for weight in self.parameters() if weight.requires_grad)
