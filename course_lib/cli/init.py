@@ -1,7 +1,7 @@
 """`course init`"""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import course_lib
@@ -28,13 +28,8 @@ COPIED = (
 
 
 def run(arguments: Namespace) -> int:
-    folder, written, kept = arguments.folder, list[str](), list[str]()
-    if not (MATERIAL / "notebooks").is_dir():
-        raise InputError(
-            f"{MATERIAL}: the course's notebooks are missing. Install the package again."
-        )
-    for name, content in _files():
-        (written if write_new(folder / name, content) else kept).append(name)
+    folder = arguments.folder
+    written, kept = write_files(folder, material())
     if arguments.json:
         print_json({"folder": str(folder), "written": written, "kept": kept})
         return 0
@@ -49,7 +44,20 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _files() -> Iterator[tuple[str, bytes]]:
+def write_files(folder: Path, files: Iterable[tuple[str, bytes]]) -> tuple[list[str], list[str]]:
+    """The names that were written, and those that were taken already and so were kept."""
+    written, kept = list[str](), list[str]()
+    for name, content in files:
+        (written if write_new(folder / name, content) else kept).append(name)
+    return written, kept
+
+
+def material() -> Iterator[tuple[str, bytes]]:
+    """Each of the course's files, by its path. The exercises are made afresh, and are blank."""
+    if not (MATERIAL / "notebooks").is_dir():
+        raise InputError(
+            f"{MATERIAL}: the course's notebooks are missing. Install the package again."
+        )
     for pattern in COPIED:
         for path in sorted(MATERIAL.glob(pattern)):
             yield path.relative_to(MATERIAL).as_posix(), path.read_bytes()

@@ -83,6 +83,16 @@ def build_parser() -> Parser:
     )
     init.add_argument("folder", type=Path, metavar="DIR")
 
+    colab = command(
+        "colab", "Write the chapters and exercises as notebooks for Colab. Never overwrites."
+    )
+    colab.add_argument("folder", type=Path, metavar="DIR")
+    colab.add_argument(
+        "--source",
+        metavar="URL_OR_WHEEL",
+        help="what they install the course from (default: where this copy came from)",
+    )
+
     command("doctor", "Show versions, the device and the cached models, and what to mend.")
     return parser
 
