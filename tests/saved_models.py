@@ -2,7 +2,7 @@
 
 import torch
 
-ARCHITECTURES = ("gpt2", "llama", "gpt_neox", "opt")
+ARCHITECTURES = ("gpt2", "llama", "gpt_neox", "opt", "gemma3")
 WORDS = ("</s>", "<s>", "▁a", "▁b", "▁c", "▁")
 
 
@@ -32,15 +32,18 @@ def saved_model(kind, folder):
         if kind == "opt"
         else {"intermediate_size": 32, "initializer_range": 0.2}
     )
-    config = transformers.AutoConfig.for_model(
-        kind,
-        vocab_size=len(WORDS),
-        **sizes,
-        **more,
-        bos_token_id=1,
-        eos_token_id=0,
-        pad_token_id=None,
-    )
+    tokens = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
+    settings = {"vocab_size": len(WORDS), **sizes, **more, **tokens}
+    if kind == "gemma3":  # multimodal: its vision tower comes first, and is as deep as its text's
+        attention = {"head_dim": 8, "num_key_value_heads": 1, "sliding_window": 3}
+        layers = {"layer_types": ["sliding_attention", "full_attention"]}
+        settings = {
+            "text_config": settings | attention | layers,
+            "vision_config": sizes | {"intermediate_size": 8, "image_size": 8, "patch_size": 4},
+            "mm_tokens_per_image": 4,
+            "initializer_range": 0.2,
+        }
+    config = transformers.AutoConfig.for_model(kind, **settings)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

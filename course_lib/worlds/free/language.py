@@ -20,7 +20,7 @@ _ENDS_A_SENTENCE = re.compile(r"[.!?\n]")
 
 class Language:
     def __init__(self, tokenizer: Any, config: Any, max_tokens: int, one_sentence: bool) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, config = tokenizer, config.get_text_config()
         self._context: int = getattr(config, "max_position_embeddings", None) or UNSTATED_CONTEXT
         self.max_tokens = check_count("max_tokens", max_tokens, most=self._context - 1)
         if tokenizer.eos_token_id is None:

@@ -114,7 +114,7 @@ class FreeWorld:
     def __repr__(self) -> str:
         name, body = self._body.config.name_or_path or "GPT-2", self._body
         trained = (
-            f"{body.trained_blocks} of {body.config.num_hidden_layers} blocks"
+            f"{body.trained_blocks} of {body.config.get_text_config().num_hidden_layers} blocks"
             if body.trained_blocks != "all"
             else "all weights"
         )

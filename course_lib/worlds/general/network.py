@@ -99,20 +99,27 @@ class Network:
 
 
 def _top_of(model: Any, trained_blocks: TrainedBlocks) -> set[str]:
-    names = [name for name, _ in model.named_parameters()]
+    config = model.config.get_text_config()
+    # A multimodal model's other towers have blocks too, and no text ever reaches them.
+    parts = (
+        [model] if config is model.config else [model.get_decoder(), model.get_output_embeddings()]
+    )
+    of_text = {id(item) for part in parts for item in (*part.modules(), *part.parameters())}
+    names = [name for name, weight in model.named_parameters() if id(weight) in of_text]
     if trained_blocks == "all":
         return set(names)
-    depth = getattr(model.config, "num_hidden_layers", 0)
+    depth = getattr(config, "num_hidden_layers", 0)
     stacks = [
         name
         for name, part in model.named_modules()
-        if isinstance(part, nn.ModuleList) and len(part) == depth
+        if isinstance(part, nn.ModuleList) and len(part) == depth and id(part) in of_text
     ]
     if not stacks:
         raise InputError('This model\'s blocks could not be found. Use trained_blocks="all".')
     first = f"{stacks[0]}.{depth - check_count('trained_blocks', trained_blocks, most=depth)}."
     start = next(i for i, name in enumerate(names) if name.startswith(first))
-    embeddings = {
-        id(layer.weight) for layer in (model.get_input_embeddings(), model.get_output_embeddings())
-    }
+    # Gemma 4 lists a second table, which is half of its weights, after its blocks.
+    tables = [part for part in model.modules() if isinstance(part, nn.Embedding)]
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    embeddings = {id(layer.weight) for layer in (*ends, *tables)}
     return {name for name in names[start:] if id(model.get_parameter(name)) not in embeddings}
