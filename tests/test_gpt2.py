@@ -86,4 +86,5 @@ def test_a_model_that_cannot_be_downloaded_gets_a_clear_message(tmp_path):
     ran = subprocess.run(command, env=offline, capture_output=True, encoding="utf-8")
     assert ran.returncode == 2 and "Traceback" not in ran.stderr
     assert "Could not load the model distilbert/distilgpt2" in ran.stderr
-    assert "toy language need no model" in ran.stderr
+    assert "toy language need no model" in ran.stderr and "offline mode" in ran.stderr
+    assert "Downloading" not in ran.stderr

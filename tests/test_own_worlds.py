@@ -22,6 +22,7 @@ from course_lib.worlds import (
     text_reward,
     text_world,
 )
+from course_lib.worlds.general.network import Network
 from tests.conftest import ROOT
 from tests.known_losses import AT_TARGET
 from tests.saved_models import ARCHITECTURES, loaded, saved_model, text_logp
@@ -197,6 +198,39 @@ def test_a_reward_function_that_fails_is_told_where(function, cause):
 def test_a_bad_grammar(folder, slots, cause):
     with pytest.raises(InputError, match=cause):
         grammar_world(PROMPTS, slots, model=folder)
+
+
+@pytest.mark.parametrize("trained_blocks", [1, "all"])
+def test_a_multimodal_model_trains_its_text_and_keeps_its_eyes(tmp_path, trained_blocks):
+    folder = saved_model("gemma3", tmp_path / "gemma")
+    loaded(folder)[0].bfloat16().save_pretrained(folder)  # as the real ones are stored
+    world = text_world(PROMPTS, has_b, model=folder, max_tokens=3, trained_blocks=trained_blocks)
+    assert ("1 of 2 blocks" in repr(world)) == (trained_blocks == 1)
+    run = Run(RLOO(8), world, steps=2, learning_rate=1e-2, checkpoints=1).train(progress=False)
+    save_pretrained(tmp_path / "tuned", run.policy)
+    before, (tuned, tokenizer) = loaded(folder)[0].state_dict(), loaded(tmp_path / "tuned")
+    changed = {
+        name for name, weight in tuned.named_parameters() if (weight != before[name].float()).any()
+    }
+    assert len(changed) == len(list(run.policy.parameters()))
+    assert all("language_model" in name for name in changed)
+    assert any(".layers.1." in name for name in changed)
+    assert any(".layers.0." in name for name in changed) == (trained_blocks == "all")
+    ours = run.policy.logp(world.encode(["b c a"], [[" b c a"]])).sum().item()
+    assert ours == approx(text_logp(tuned, tokenizer, "b c a", " b c a"), abs=1e-4)
+    with pytest.raises(InputError, match="model's 32 positions"):
+        text_world(["a " * 40], model=folder)
+
+
+def test_a_table_of_embeddings_after_the_blocks_stays_frozen():
+    import transformers
+
+    config = transformers.Gemma4Config(text_config={"num_hidden_layers": 2})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    twin = Network(model, 1, torch.device("meta")).trainable().model
+    trained = [name for name, weight in twin.named_parameters() if weight.requires_grad]
+    assert trained and not [name for name in trained if "embed_tokens" in name]
 
 
 def test_a_bad_model(tmp_path):

@@ -88,6 +88,8 @@ def _load(model: str | Path) -> tuple[Any, Any]:
     network, tokenizer = pretrained.load(str(model), "AutoModelForCausalLM")
     # transformers will put a language model's head on an encoder, which then reads ahead.
     first, second = network(**unmasked(torch.tensor([[0, 1], [0, 2]], device=CPU))).logits[:, 0]
+    if first.isnan().any():
+        raise InputError(f"{model}: gives NaN for a text. Its weights may be damaged.")
     if not torch.allclose(first, second, atol=1e-3):
         raise InputError(
             f"{model}: is not a causal language model, since it looks at later tokens."

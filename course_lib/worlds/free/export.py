@@ -1,6 +1,7 @@
 """A trained policy, as a folder that transformers loads."""
 
 import copy
+import os
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from course_lib.files import require_new
 from course_lib.worlds import pretrained
 from course_lib.worlds.free.models import TextModel
 from course_lib.worlds.general.free import GeneralPolicy
+from course_lib.worlds.model_hub import error_number
 
 
 def save_pretrained(folder: str | Path, policy: Policy) -> None:
@@ -48,5 +50,7 @@ def save_pretrained(folder: str | Path, policy: Policy) -> None:
                 model.save_pretrained(partial)
                 language.tokenizer.save_pretrained(partial)
                 partial.rename(folder)
-        except OSError as error:
-            raise InputError(f"{folder}: cannot be written ({error.strerror}).") from None
+        except Exception as error:  # the writers of weights and tokenizers raise no OSError
+            if (number := error_number(error)) is None:
+                raise
+            raise InputError(f"{folder}: cannot be written ({os.strerror(number)}).") from None
