@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from pytest import approx
 
 from course_lib import views
+from course_lib.cli.colab_source import Source
 from course_lib.errors import InputError
 from tests.conftest import ROOT, skip_outside_ci
 from tests.test_browser import drawn_bars
@@ -36,7 +37,7 @@ STICKING_OUT = """() => [...document.querySelectorAll("article *")].filter((part
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built") / "the site"
-    build(ROOT, folder)
+    build(ROOT, folder, Source("the.whl", b"a wheel"))
     return folder
 
 
@@ -62,6 +63,16 @@ def test_every_notebook_has_its_page_and_its_download(site):
         assert (site / "notebooks" / notebook.name).read_text("utf-8") == notebook.read_text(
             "utf-8"
         )
+
+
+@pytest.mark.parametrize("name", ["00_start_here", "exercises/02_the_target"])
+def test_a_page_offers_its_colab_edition(site, name):
+    path = site / f"{name}.html"
+    offers = BeautifulSoup(path.read_bytes(), "html.parser").select(".notebook-links a[download]")
+    plain, edition, wheel = (path.parent / offer["href"] for offer in offers)
+    cells = nbformat.read(edition, 4).cells
+    assert "the.whl" in cells[0].source and wheel.read_bytes() == b"a wheel"
+    assert [cell.id for cell in cells[1:]] == [cell.id for cell in nbformat.read(plain, 4).cells]
 
 
 def test_no_link_is_broken(site):

@@ -87,7 +87,7 @@ def build_colab(freeze: Path, folder: Path, python: str) -> Path:
     if not built.exists() or built.read_text() != pins:
         subprocess.run([python, "-m", "venv", folder], check=True)
         (folder / "pins.txt").write_text(pins)
-        install = ["install", "--quiet", "--no-compile", "-c", folder / "pins.txt"]
+        install = ["install", "--quiet", "--no-compile", "-c", str(folder / "pins.txt")]
         subprocess.run([folder / "bin/pip", *install, *PACKAGES.split()], check=True)
         built.write_text(pins)
     packages = next(folder.glob("lib/*/site-packages"))

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from course_lib.cli.colab_edition import edition
+from course_lib.cli.colab_edition import editions
 from course_lib.cli.colab_source import given_source, known_source
 from course_lib.cli.init import MATERIAL, material, write_files
 from course_lib.cli.output import print_json, printable
@@ -18,14 +18,8 @@ def run(arguments: Namespace) -> int:
             "Give --source: the repository's address, or a wheel, which `pip wheel --no-deps .` "
             "makes in a clone."
         )
-    files = {
-        name: edition(name, content.decode(), source).encode()
-        for name, content in material()
-        if name.startswith(("notebooks/", "exercises/"))
-    }
-    if source.wheel:
-        files[source.for_pip] = source.wheel
-    written, kept = write_files(folder, files.items())
+    notebooks = ((name, text.decode()) for name, text in material() if name.endswith(".ipynb"))
+    written, kept = write_files(folder, editions(notebooks, source))
     if arguments.json:
         print_json(
             {"folder": str(folder), "source": source.for_pip, "written": written, "kept": kept}

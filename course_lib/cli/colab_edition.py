@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Iterable, Iterator
 
 import nbformat
 
@@ -34,6 +35,15 @@ _CODE_OR_LINK = re.compile(
     r"|!?\[(?P<label>(?:[^\[\]]|\[[^\[\]]*\])*)\]\((?!\w+:)(?P<path>[^\s()#]*)(#[^\s()]*)?\)",
     re.DOTALL,
 )
+
+
+def editions(notebooks: Iterable[tuple[str, str]], source: Source) -> Iterator[tuple[str, bytes]]:
+    """The files to hand out: the chapters, the exercises, and the wheel if they need it."""
+    for name, text in notebooks:
+        if name.startswith(("notebooks/", "exercises/")):
+            yield name, edition(name, text, source).encode()
+    if source.wheel:
+        yield source.for_pip, source.wheel
 
 
 def edition(name: str, text: str, source: Source) -> str:

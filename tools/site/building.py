@@ -8,26 +8,30 @@ import tempfile
 from importlib.metadata import distribution
 from pathlib import Path
 
+from course_lib.cli.colab_edition import editions
+from course_lib.cli.colab_source import Source
+from course_lib.cli.init import write_files
 from course_lib.errors import InputError
 from course_lib.files import write_whole
 from course_lib.views import canvas
 from tools.site.links import broken_links
 from tools.site.pages import recorded_scripts, sources
-from tools.site.published import downloads, published
+from tools.site.published import COLAB, downloads, published
 
 HERE = Path(__file__).parent
 MARK = ".routes-to-pistar-site"  # only a folder that holds this is ever replaced
 MATHS_FONT = "ziamath/fonts/STIXTwoMath-Regular.ttf"  # browsers need one to typeset MathML
 
 
-def build(root: Path, folder: Path) -> None:
+def build(root: Path, folder: Path, colab: Source | None = None) -> None:
+    """With `colab`, the site offers editions that install the course from there."""
     try:
         if folder.exists() and not (folder / MARK).exists() and any(folder.iterdir()):
             raise InputError(f"{folder}: is not an earlier build of the site. Move it first.")
         folder.parent.mkdir(parents=True, exist_ok=True)
         # Beside the folder, so that putting the new build in its place is a rename.
         with tempfile.TemporaryDirectory(prefix=".site-", dir=folder.parent) as scratch:
-            built = _build_in(root, Path(scratch))
+            built = _build_in(root, Path(scratch), colab)
             if folder.exists():
                 folder.rename(Path(scratch, "earlier"))
             built.rename(folder)
@@ -35,10 +39,10 @@ def build(root: Path, folder: Path) -> None:
         raise InputError(f"{folder}: the site cannot be built there ({error}).") from None
 
 
-def _build_in(root: Path, scratch: Path) -> Path:
+def _build_in(root: Path, scratch: Path, colab: Source | None) -> Path:
     source, built = scratch / "source", scratch / "built"
     notebooks = published(root)
-    for name, text in sources(root, notebooks):
+    for name, text in sources(root, notebooks, colab):
         write_whole(source / name, text)
     for picture in root.glob("docs/*.png"):
         shutil.copyfile(picture, source / "docs" / picture.name)
@@ -46,6 +50,8 @@ def _build_in(root: Path, scratch: Path) -> Path:
     extras = [*downloads(root, notebooks), *recorded_scripts(notebooks), *_widget_assets()]
     for name, text in extras:
         write_whole(built / name, text)
+    if colab:
+        write_files(built / COLAB, editions(((n, b.text) for n, b in notebooks.items()), colab))
     shutil.copyfile(
         str(distribution("ziamath").locate_file(MATHS_FONT)), built / "_static/maths.ttf"
     )

@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 
 from nbformat import NotebookNode
 
+from course_lib.cli.colab_source import Source
 from tools.recording import PLOTLY, WIDGET, Recording
 from tools.site.links import page_of, relative
-from tools.site.published import Notebook
+from tools.site.published import COLAB, Notebook
 
 NOTES = {
     "grid": "These controls work here: the course worked out every setting beforehand.",
@@ -19,7 +20,9 @@ NOTES = {
 }
 
 
-def sources(root: Path, notebooks: dict[str, Notebook]) -> Iterator[tuple[str, str]]:
+def sources(
+    root: Path, notebooks: dict[str, Notebook], colab: Source | None
+) -> Iterator[tuple[str, str]]:
     """Each file for Sphinx: its name and its text."""
     readme = (root / "README.md").read_text(encoding="utf-8")
     docs = sorted(root.glob("docs/*.md"), key=lambda doc: readme.rfind(f"(docs/{doc.name})"))
@@ -29,7 +32,7 @@ def sources(root: Path, notebooks: dict[str, Notebook]) -> Iterator[tuple[str, s
     for doc in docs:
         yield f"docs/{doc.name}", doc.read_text(encoding="utf-8")
     for path in notebooks:
-        yield f"{page_of(path)}.md", _notebook_page(path, notebooks)
+        yield f"{page_of(path)}.md", _notebook_page(path, notebooks, colab)
 
 
 def recorded_scripts(notebooks: dict[str, Notebook]) -> Iterator[tuple[str, str]]:
@@ -44,7 +47,7 @@ def _data_of(path: str) -> str:
     return f"_recordings/{PurePosixPath(path).with_suffix('.js')}"
 
 
-def _notebook_page(path: str, notebooks: dict[str, Notebook]) -> str:
+def _notebook_page(path: str, notebooks: dict[str, Notebook], colab: Source | None) -> str:
     cells, recordings = notebooks[path].cells, notebooks[path].recordings
     folder, name = posixpath.split(path)
     page = page_of(path)
@@ -52,7 +55,7 @@ def _notebook_page(path: str, notebooks: dict[str, Notebook]) -> str:
     if not blocks or not blocks[0].startswith("# "):
         blocks.insert(0, f"# {name}")
     title, _, opening = blocks[0].partition("\n")
-    blocks[:1] = [title, _links(path), opening]
+    blocks[:1] = [title, _links(path, colab), opening]
     if folder == "solutions":  # reached only from its exercises, so that a search spoils nothing
         blocks.insert(0, "---\norphan: true\nnosearch: true\n---")
     if folder == "notebooks" and f"exercises/{name}" in notebooks:
@@ -63,10 +66,14 @@ def _notebook_page(path: str, notebooks: dict[str, Notebook]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _links(path: str) -> str:
+def _links(path: str, colab: Source | None) -> str:
     folder, name = posixpath.split(path)
     page = page_of(path)
     links = [f'<a href="{relative(path, page)}" download>Download this notebook</a>']
+    if colab and folder != "solutions":
+        files = {"Colab edition": path} | ({"its wheel": colab.for_pip} if colab.wheel else {})
+        for label, file in files.items():
+            links.append(f'<a href="{relative(f"{COLAB}/{file}", page)}" download>{label}</a>')
     if folder == "exercises":
         worked = relative(f"{page_of(f'solutions/{name}')}.html", page)
         links += ["checks run in Jupyter", f'<a href="{worked}">worked solutions</a>']

@@ -11,6 +11,8 @@ from course_lib.errors import InputError
 from course_lib.grading.stubs import make_stub
 from tools.recording import Recording, read_recordings
 
+COLAB = "colab"  # the folder of the Colab editions
+
 
 @dataclass(frozen=True)
 class Notebook:
