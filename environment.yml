@@ -3,6 +3,7 @@
 #   conda activate routes-to-pistar
 #   pip install --no-index --no-deps --no-build-isolation -e .
 #   jupyter lab
+# For an NVIDIA card, use environment-gpu.yml instead.
 name: routes-to-pistar
 channels:
   - conda-forge

@@ -8,10 +8,6 @@ on:
 permissions:
   contents: read
 
-env:
-  # PyTorch's default Linux build brings 3 GB of CUDA, which a runner cannot use.
-  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
-
 jobs:
   test:
     strategy:
