@@ -143,12 +143,15 @@ def test_set_up_installs_only_what_is_needed_and_only_once(runtime, tmp_path, ne
     assert any(tmp_path.glob("course/examples/*.csv"))
 
 
-def test_set_up_says_when_it_came_too_late(runtime, monkeypatch):
+def test_set_up_never_replaces_what_is_imported(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, "imported", SimpleNamespace(__file__="imported.py"))
-    owners = {"imported": ["transformers"]}
+    owners = {"imported": ["pyarrow", "transformers"], "not_imported": ["datasets"]}
     monkeypatch.setattr(colab_runtime.metadata, "packages_distributions", lambda: owners)
-    with pytest.raises(CourseError, match=r"already imported transformers.*Restart"):
+    with pytest.raises(CourseError, match=r"transformers is too old.*Restart"):
         colab_runtime.set_up(models=True)
+    colab_runtime.set_up()
+    [(_, kept)] = runtime
+    assert "pyarrow==1" in kept and "datasets==1" not in kept
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ PACKAGES = """
     torchao torchvision transformers typeguard wandb
 """
 NOT_PINNED = {"certifi", "nvidia-nccl-cu13", "pip"}  # PyPI's torch pins its own NCCL
-NEVER_REPLACED = {"torch", "numpy", "ipykernel", "ipython", "ipywidgets", "pandas"}
+NEVER_REPLACED = {"torch", "numpy", "ipykernel", "ipython", "ipywidgets", "pandas", "pyarrow"}
 
 # Colab's own package is not on PyPI. These are the parts by which libraries recognise it.
 GOOGLE_COLAB = {
@@ -139,7 +139,7 @@ def run_in_new_runtime(editions: Path, name: str, packages: Path, saved: Path) -
         )
         installed = sorted(info.stem for info in added.glob("*.dist-info"))
     if done.returncode:
-        return False, done.stderr[-2000:]
+        return False, re.sub(r"\x1b\[[\d;]*m", "", done.stderr)[-2000:]  # without its colours
     replaced = NEVER_REPLACED & {package.split("-")[0] for package in installed}
     return not replaced, f"installed {', '.join(installed)}"
 

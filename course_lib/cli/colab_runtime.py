@@ -20,6 +20,7 @@ from course_lib.errors import CourseError
 # Colab's page is built for its own kernel and widgets, and its torch for its own GPUs.
 KEPT = ("torch", "ipykernel", "ipython", "ipywidgets", "anywidget", "plotly", "numpy", "pandas")
 UNUSED = ("jupyterlab",)
+AGAIN = "Choose Runtime, Restart session, and run this cell first."
 
 
 def set_up(*, models: bool = False, trl: bool = False) -> None:
@@ -52,16 +53,11 @@ def _unmet(models: bool, trl: bool) -> list[str]:
 
 
 def _install(wanted: list[str]) -> None:
-    # Replacing a package that this kernel has imported would need a restart.
-    owners = metadata.packages_distributions()
-    in_use = {
-        canonicalize_name(owner): version
-        for name, module in list(sys.modules.items())
-        if name in owners and getattr(module, "__file__", None)  # not a namespace, like `google`
-        for owner in owners[name]
-        if (version := _version(owner))
-    }
-    kept = [f"{name}=={version}" for name in KEPT if (version := _version(name))]
+    # Replacing what this kernel has imported would need a restart, so pip must find another way.
+    imported = _imported()
+    if late := imported & {Requirement(line).name for line in wanted}:
+        raise CourseError(f"{', '.join(sorted(late))} is too old, and is imported already. {AGAIN}")
+    kept = [f"{name}=={version}" for name in {*KEPT, *imported} if (version := _version(name))]
     with tempfile.TemporaryDirectory() as scratch:
         constraints = Path(scratch, "kept.txt")
         constraints.write_text("\n".join(kept), encoding="utf-8")
@@ -69,15 +65,20 @@ def _install(wanted: list[str]) -> None:
         done = subprocess.run([*pip, *wanted], capture_output=True, text=True, check=False)
     if done.returncode:
         raise CourseError(
-            f"pip could not install {', '.join(wanted)} beside Colab's own PyTorch and kernel:\n"
-            f"{done.stdout[-1500:]}{done.stderr[-1500:]}"
+            f"pip could not install {', '.join(wanted)} beside the packages that are in use. Did "
+            f"other cells run before this one? {AGAIN}\n{done.stdout[-1500:]}{done.stderr[-1500:]}"
         )
     importlib.invalidate_caches()
-    if stale := sorted(name for name, version in in_use.items() if _version(name) != version):
-        raise CourseError(
-            f"This session had already imported {', '.join(stale)}, which had to be upgraded. "
-            "Choose Runtime, Restart session, and run this cell first."
-        )
+
+
+def _imported() -> set[str]:
+    owners = metadata.packages_distributions()
+    return {
+        canonicalize_name(owner)
+        for name, module in list(sys.modules.items())
+        if name in owners and getattr(module, "__file__", None)  # not a namespace, like `google`
+        for owner in owners[name]
+    }
 
 
 def _version(package: str) -> str | None:
