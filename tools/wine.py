@@ -1,7 +1,7 @@
 """Try the course on the real Windows wheels, under Wine: `python -m tools.wine FOLDER`.
 
-For Linux on x86-64, with wine, wine64 and micromamba. FOLDER takes about 5 GB, and a second run
-reuses its downloads. Wine is not Windows: docs/setup.md says what this cannot show.
+For Linux on x86-64, with wine, wine64, binutils and micromamba. FOLDER takes a few GB, and a
+second run reuses its downloads. Wine is not Windows: docs/setup.md says what this cannot show.
 """
 
 import argparse
@@ -136,6 +136,15 @@ def fetch_wheels(folder: Path) -> None:
     subprocess.run([*command, "--only-binary", ":all:", *wanted, "editables"], check=True)
 
 
+def supply_random_numbers(system: Path) -> None:
+    """Wheels built with Rust import ProcessPrng, which Wine 8 lacks. Forward it to its like."""
+    library = system / "bcryptprimitives.dll"
+    if not library.exists():
+        exports = library.with_suffix(".def")
+        exports.write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
+        subprocess.run(["ld", "-m", "i386pep", "--shared", "-o", library, exports], check=True)
+
+
 def copy_course(target: Path) -> None:
     shutil.rmtree(target, ignore_errors=True)
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
@@ -234,7 +243,7 @@ def main() -> int:
     parser.add_argument("tests", nargs="*", default=TESTS, help="tests and notebooks to run")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
-    if missing := [name for name in ("wine", "micromamba", "git") if not shutil.which(name)]:
+    if missing := [name for name in ("wine", "micromamba", "git", "ld") if not shutil.which(name)]:
         parser.error(f"install {' and '.join(missing)} first")
     if folder.is_relative_to(ROOT) or " " in str(folder):
         parser.error("FOLDER must be outside the course's folder, and have no space in its path")
@@ -243,6 +252,7 @@ def main() -> int:
     fetch_wheels(folder / "wheels")
     (folder / "prefix").mkdir(exist_ok=True)
     subprocess.run(["winecfg", "-v", "win10"], env=wine.variables, check=True)
+    supply_random_numbers(folder / "prefix/drive_c/windows/system32")
     copy_course(wine.course)
     passed = [attempt(refuses_a_long_folder_at_once, wine)]
     if not attempt(installs_with_long_paths_on, wine):
