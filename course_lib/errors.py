@@ -32,6 +32,10 @@ def notify(message: str) -> None:
     warnings.warn(message, Notice, stacklevel=4)  # the line that called the library, at best
 
 
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def summarised(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error)[:LONGEST_MESSAGE]}"
 

@@ -18,6 +18,7 @@ from trl import DPOConfig, DPOTrainer, RLOOConfig, RLOOTrainer
 
 from course_lib.data import checked_score, load_function, read_preferences, read_prompts
 from course_lib.errors import CourseError, InputError
+from course_lib.hardware import budget
 
 
 def parse(words: list[str] | None = None) -> argparse.Namespace:
@@ -62,6 +63,19 @@ def count_positions(_: Any, arguments: tuple[Any, ...], given: dict[str, Any]) -
     return arguments, given
 
 
+def uses_cpu() -> bool:
+    """As the course chooses, COURSE_DEVICE included. Several processes must all choose alike."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not os.environ.get("COURSE_DEVICE"):
+        return not torch.accelerator.is_available()
+    device = torch.device(budget().device)
+    if device.index:
+        raise InputError(
+            f"TRL starts from the first card, and not from {device}. Unset COURSE_DEVICE, and name "
+            "the card in CUDA_VISIBLE_DEVICES."
+        )
+    return device.type == "cpu"
+
+
 def make_trainer(arguments: argparse.Namespace) -> Any:
     shared = {
         "output_dir": str(arguments.out),
@@ -73,7 +87,7 @@ def make_trainer(arguments: argparse.Namespace) -> Any:
         "disable_dropout": True,  # or the policy that is scored is not the one that sampled
         "bf16": False,  # it moves a response's log-probability by up to half a nat
         "model_init_kwargs": {"dtype": "float32"},
-        "use_cpu": not torch.accelerator.is_available(),
+        "use_cpu": uses_cpu(),
         "activation_checkpointing": False,  # turn it on if memory is short
         "save_strategy": "no",
         "report_to": "none",

@@ -11,7 +11,7 @@ from course_lib.maths.sampled import effective_sample_size, log_mean_weight
 from course_lib.routes import RLOO
 from course_lib.training import Run
 from course_lib.views import distance_figure, frontier_figure
-from course_lib.views.scenes.estimates import estimated_training_scene
+from course_lib.views.scenes.estimates import estimated_training_scenes
 from tests.small_worlds import world_of
 from tests.tiny_networks import tiny_free_world
 
@@ -104,5 +104,5 @@ def test_the_views_draw_each_error_bar_at_its_size():
     assert (high - low) / 2 == approx(end.kl_to_target_error)
     low, high = frontier_figure("", target, {"rloo": run.history}).data[-1].y
     assert (low, high) == approx((end.reward - end.reward_error, end.reward + end.reward_error))
-    caption = estimated_training_scene(run, target, "bca").caption
+    caption = estimated_training_scenes(run, target)("bca").caption
     assert f"bca{end.examples['bca'][0][0]}" in caption and "±" in caption

@@ -16,6 +16,7 @@ from course_lib.core.settings import check_beta, check_count
 from course_lib.core.shapes import PerPrompt, PerSample
 from course_lib.exact.target import Measurement
 from course_lib.hardware import budget, full_precision
+from course_lib.hardware.memory import explaining_memory
 from course_lib.maths.sampled import effective_sample_size, log_mean_weight, sample_mean
 
 FEWEST_EFFECTIVE = 10  # for any prompt; with fewer, the error bars miss too often
@@ -82,7 +83,8 @@ class EstimatedTarget:
         seeds = np.random.SeedSequence(check_count("seed", seed, least=0)).generate_state(2)
         first_seed, self._seed = seeds.tolist()
         count = check_count("reference_samples", reference_samples, least=2)
-        batch, self.rewards, _ = self._draw(world.reference, count, first_seed)
+        with explaining_memory("reference_samples, or the world's max_tokens"):
+            batch, self.rewards, _ = self._draw(world.reference, count, first_seed)
         self._examples = self._examples_of(batch, self.rewards)
         self._weigh(beta)
 
@@ -97,7 +99,8 @@ class EstimatedTarget:
         if is_reference:
             rewards, drift, examples = self.rewards, torch.zeros_like(self.rewards), self._examples
         else:
-            batch, rewards, drift = self._draw(policy, self._samples, self._seed)
+            with explaining_memory("EstimatedTarget's samples, or the world's max_tokens"):
+                batch, rewards, drift = self._draw(policy, self._samples, self._seed)
             examples = self._examples_of(batch, rewards)
         distance, error = self._distance(rewards, drift, is_reference)
         kl, reward = sample_mean(drift), sample_mean(rewards)

@@ -12,6 +12,7 @@ from course_lib.core import Policy, World
 from course_lib.core.settings import check_beta
 from course_lib.core.shapes import PerPrompt, PerResponse
 from course_lib.errors import InputError
+from course_lib.hardware.memory import explaining_memory
 from course_lib.maths import expectation, kl, log_partition, optimal_logp
 
 
@@ -50,6 +51,7 @@ class Target:
         """π* as a policy, to sample from or to score token by token."""
         return self._world.policy_from(self.logp)
 
+    @explaining_memory("the number of the world's prompts or responses")
     def measure(self, policy: Policy) -> Measurement:
         return self.measure_logp(self._logp_of(policy))
 

@@ -112,7 +112,8 @@ def _draw(runs: dict[str, Run], caption: str) -> None:
     from course_lib.grading.trial_scene import trial_scene
     from course_lib.views.canvas import Explorer
 
-    display(Explorer(lambda: trial_scene(runs, caption)))
+    scene = trial_scene(runs, caption)  # now, so that the widget does not keep the runs alive
+    display(Explorer(lambda: scene))
 
 
 def _show_result(result: Result) -> None:

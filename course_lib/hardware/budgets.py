@@ -4,10 +4,15 @@ import os
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+
 from course_lib.errors import InputError
-from course_lib.hardware.devices import choose_device
+from course_lib.hardware.devices import CPU, NEEDED_GIB, choose_device, survey
 
 NAMES = ("quick", "laptop", "gpu")
+# Chapter 12 at the gpu budget, in the ten minutes that `laptop` takes on two cores, if it reaches
+# 40% of the measured rate as the CPU does. docs/machines.md has the count of its work.
+NEEDED_TERAFLOPS = 15.0
 Choice = TypeVar("Choice")
 
 
@@ -29,9 +34,25 @@ class Budget:
 
 
 def budget() -> Budget:
-    """COURSE_BUDGET if it is set; else "gpu" on a GPU and "laptop" on the CPU."""
+    """COURSE_BUDGET if it is set; else "gpu" on a GPU with the memory and speed, else "laptop"."""
     device = choose_device()
-    name = os.environ.get("COURSE_BUDGET", "").strip().lower()
-    if name and name not in NAMES:
-        raise InputError(f"COURSE_BUDGET must be quick, laptop or gpu, not {name!r}.")
-    return Budget(name or ("laptop" if device.type == "cpu" else "gpu"), str(device))
+    return Budget(budget_choice(device)[0], str(device))
+
+
+def budget_choice(device: torch.device) -> tuple[str, str]:
+    """The budget's name, and why."""
+    if name := os.environ.get("COURSE_BUDGET", "").strip().lower():
+        if name not in NAMES:
+            raise InputError(f"COURSE_BUDGET must be quick, laptop or gpu, not {name!r}.")
+        return name, "COURSE_BUDGET asks for it"
+    if device == CPU:
+        return "laptop", "it is the one for a CPU"
+    found = survey(device)
+    if found.fault:
+        return "laptop", f"{device} could not be measured"
+    suits = found.free_gib >= NEEDED_GIB["gpu"] and found.teraflops >= NEEDED_TERAFLOPS
+    why = (
+        f"{device} has {found.free_gib:.1f} GiB free and ran at {found.teraflops:.1f} TFLOP/s; "
+        f"the gpu budget needs {NEEDED_GIB['gpu']:g} GiB and {NEEDED_TERAFLOPS:g} TFLOP/s"
+    )
+    return "gpu" if suits else "laptop", why

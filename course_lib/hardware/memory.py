@@ -10,10 +10,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from course_lib.errors import TrainingError
+from course_lib.hardware.kernel import tidy_after_cells
 
-_SIGNS = ("out of memory", "can't allocate memory", "not enough memory")
+_SIGNS = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "ALLOC_FAILED",  # cuBLAS and cuDNN
+    "Invalid buffer size",  # MPS
+)
 
-TO_LOWER = "group (batch_size for DPO and rejection), or the world's trained_blocks"
+TO_LOWER = "group (batch_size for DPO and rejection), or a model's trained_blocks or max_tokens"
 
 
 @dataclass
@@ -32,54 +40,77 @@ def peak_memory() -> Iterator[Peak]:
     It counts every tensor that the block uses, on any device, from its first use until it is
     freed. Python, the libraries and an operation's scratch space come on top.
     """
-    counter = _Counter()
+    live = LiveTensors()
     try:
-        with counter:
-            yield counter.peak
+        with _Counting(live):
+            yield live.peak
     finally:
-        for finalizer in list(counter.live.values()):
+        live.close()
+
+
+class LiveTensors:
+    """The bytes of the tensors that it was shown, each storage once, for as long as they live."""
+
+    def __init__(self) -> None:
+        self.bytes, self.peak = 0, Peak()
+        self._finalizers: dict[int, weakref.finalize[Any, Any]] = {}
+
+    def add(self, item: Any) -> None:
+        if isinstance(item, list | tuple):
+            for part in item:
+                self.add(part)
+        elif isinstance(item, torch.Tensor) and item.layout == torch.strided and _has_storage(item):
+            storage = item.untyped_storage()
+            key, size = id(storage), storage.nbytes()
+            if key not in self._finalizers:
+                self.bytes += size
+                self.peak.bytes = max(self.peak.bytes, self.bytes)
+                self._finalizers[key] = weakref.finalize(storage, self._release, key, size)
+
+    def close(self) -> None:
+        for finalizer in list(self._finalizers.values()):
             finalizer.detach()
 
+    def _release(self, key: int, size: int) -> None:
+        self.bytes -= size
+        del self._finalizers[key]
 
-class _Counter(TorchDispatchMode):
-    def __init__(self) -> None:
+
+def _has_storage(tensor: torch.Tensor) -> bool:
+    """Asking a lazy device's tensor for the storage that it lacks crashes the process."""
+    return tensor.device.type != "lazy"
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self, live: LiveTensors) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.peak, self._now = Peak(), 0
-        self.live: dict[int, weakref.finalize[Any, Any]] = {}
+        self._live = live
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self._count([args, result])
-        self.peak.bytes = max(self.peak.bytes, self._now)
+        self._live.add([args, result])
         return result
 
-    def _count(self, item: Any) -> None:
-        if isinstance(item, list | tuple):
-            for part in item:
-                self._count(part)
-        elif isinstance(item, torch.Tensor) and item.layout == torch.strided:
-            storage = item.untyped_storage()
-            key, size = id(storage), storage.nbytes()
-            if key not in self.live:
-                self._now += size
-                self.live[key] = weakref.finalize(storage, self._release, key, size)
 
-    def _release(self, key: int, size: int) -> None:
-        self._now -= size
-        del self.live[key]
+class OutOfMemory(TrainingError):
+    """An allocation failed, or was about to."""
 
 
 @contextlib.contextmanager
 def explaining_memory(settings: str) -> Iterator[None]:
-    """Turn a failed allocation into a message that names the `settings` to lower."""
+    """Turn a failed allocation into a message that names the `settings` to lower.
+
+    Where these nest, the outermost speaks, since its settings are those that the user gave.
+    """
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    except (MemoryError, RuntimeError, OutOfMemory) as error:
+        of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError | OutOfMemory)
         if not of_memory and not any(sign in str(error) for sign in _SIGNS):
             raise
-        raise TrainingError(
-            f"Out of memory. Lower {settings}. On a GPU, COURSE_BUDGET=laptop makes everything "
-            "smaller, and COURSE_DEVICE=cpu uses main memory. Restart the kernel first, to free "
-            "what earlier runs hold."
-        ) from error
+        tidy_after_cells()
+        raise OutOfMemory(
+            f"Out of memory. Lower {settings}, and run it again. To make room, `del` the runs that "
+            "you are done with, and shut down other notebooks' kernels. On a GPU, "
+            "COURSE_BUDGET=laptop makes everything smaller, and COURSE_DEVICE=cpu uses main memory."
+        ) from None

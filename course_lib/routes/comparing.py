@@ -7,9 +7,11 @@ import torch
 from course_lib.core import Comparisons, Policy, Reward
 from course_lib.core.problem import check_finite
 from course_lib.core.settings import check_between, check_count
+from course_lib.hardware.memory import explaining_memory
 from course_lib.maths.optimum import over_beta
 
 
+@explaining_memory("pairs")
 @torch.no_grad()
 def compare(
     policy: Policy, prompts: Sequence[str], reward: Reward, pairs: int, *, noise: float = 1.0

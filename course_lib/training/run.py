@@ -19,6 +19,7 @@ from course_lib.core.settings import check_beta, check_count, check_positive, ch
 from course_lib.errors import InputError, TrainingError
 from course_lib.exact import Estimate, EstimatedTarget, Prediction, Target
 from course_lib.exact.prediction import predict
+from course_lib.hardware.kernel import remember_weakly
 from course_lib.hardware.memory import TO_LOWER, explaining_memory
 from course_lib.training import saved_run
 from course_lib.training.checkpoint import Checkpoint, checkpoint_of
@@ -37,6 +38,15 @@ def _checked(prompts: Sequence[str], world: World) -> list[str]:
         some = prompts[first : first + 10_000]
         world.encode(some, [[""]] * len(some))
     return list(prompts)
+
+
+def _all_finite(gradients: Sequence[Tensor]) -> bool:
+    """With one wait for each device, and not one for each weight."""
+    totals: dict[torch.device, Tensor] = {}
+    for gradient in gradients:
+        total, so_far = gradient.sum(), totals.get(gradient.device)
+        totals[gradient.device] = total if so_far is None else total + so_far
+    return all(math.isfinite(total.item()) for total in totals.values())
 
 
 class Run:
@@ -93,12 +103,13 @@ class Run:
             new_critic=world.new_critic,
         )
         self.route, self._route_settings = copy.copy(route), saved_run.route_settings(route)
-        with self._at_work():
+        remember_weakly(self)
+        with self._at_work("the world's trained_blocks"):
             self.policy = world.new_policy()
+        with self._at_work("the world's trained_blocks, or DPO's pairs or rejection's proposals"):
             self.route.prepare(self._problem)
         weights = [*self.policy.parameters(), *self.route.parameters()]
-        with explaining_memory(TO_LOWER):
-            self._optimiser = CosineAdam(weights, rate, self.steps)
+        self._optimiser = CosineAdam(weights, rate, self.steps)
         self._metered_policy = self._meter.policy(self.policy, is_trained=True)
         self.measured_against = measured_against or (
             self.target if world.is_counted else EstimatedTarget(world, self.beta)
@@ -151,14 +162,15 @@ class Run:
     def _advance(self, steps: int | None, interrupted: list[bool], deadline: float) -> None:
         ahead = self._interval - self.step % self._interval if steps is None else steps
         stop = min(self.step + check_count("steps", ahead), self.steps)
-        with self._at_work():
+        with self._at_work(TO_LOWER):
             while self.step < stop and not interrupted:
                 for update in self.route.step(self._metered_policy, self._next_problem()):
                     self._apply(update)
                 self.step += 1
                 if self.step < stop and not interrupted and time.perf_counter() > deadline:
                     return
-        self._meter.latest.clear()  # they hold the last step's graph
+        if self.done:
+            self._optimiser.forget()
         if self.latest.step != self.step:
             self._record()
 
@@ -184,9 +196,8 @@ class Run:
     def restore(self, path: str | Path) -> Self:
         """Become the run that was saved there, which had the same route, world and settings."""
         saved = saved_run.read_run(Path(path), self._settings())
-        with torch.no_grad():
-            for mine, theirs in zip(self._optimiser.state, saved["tensors"], strict=True):
-                mine.copy_(theirs)
+        with explaining_memory("the memory that other work holds"):
+            self._optimiser.load(saved["tensors"], with_averages=0 < saved["step"] < self.steps)
         vars(self.route).update(saved["route"])
         self.step, self._random_state = saved["step"], saved["random_state"]
         self._meter.samples, self._meter.reward_calls, self._seconds = saved["spent"]
@@ -218,10 +229,13 @@ class Run:
         if not math.isfinite(loss.item()):
             self._stop_at_nan(f"the loss is {loss.item()}", loss)
         gradients = self._optimiser.gradients(loss)
-        if not math.isfinite(sum(gradient.sum().item() for gradient in gradients)):
+        if not _all_finite(gradients):
             self._stop_at_nan("the gradient is NaN or infinite", loss)
         self._optimiser.descend(gradients, self.step)
-        self._stats = {"loss": loss.detach(), **update.stats}
+        self._stats = {
+            name: value.detach() if isinstance(value, Tensor) else value
+            for name, value in {"loss": loss, **update.stats}.items()
+        }
 
     def _stop_at_nan(self, symptom: str, loss: Tensor) -> NoReturn:
         self._stop(f"{symptom}. Likely cause: {likely_cause(self._meter.latest, loss)}")
@@ -243,14 +257,15 @@ class Run:
         self.history.append(checkpoint_of(asdict(measured) | spent))
 
     @contextlib.contextmanager
-    def _at_work(self) -> Iterator[None]:
+    def _at_work(self, to_lower: str) -> Iterator[None]:
         """Swap in the run's random stream, and count the time."""
         outside, started = torch.get_rng_state(), time.perf_counter()
         torch.set_rng_state(self._random_state)
         try:
-            with torch.enable_grad(), explaining_memory(TO_LOWER):
+            with torch.enable_grad(), explaining_memory(to_lower):
                 yield
         finally:
+            self._meter.latest.clear()  # they hold the last step's graph
             self._random_state = torch.get_rng_state()
             torch.set_rng_state(outside)
             self._seconds += time.perf_counter() - started

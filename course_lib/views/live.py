@@ -13,8 +13,8 @@ from course_lib.training import Run
 from course_lib.views import host
 from course_lib.views.canvas import Explorer
 from course_lib.views.controls import prompt_menu
-from course_lib.views.scenes.estimates import estimated_training_scene
-from course_lib.views.scenes.target import training_scene
+from course_lib.views.scenes.estimates import estimated_training_scenes
+from course_lib.views.scenes.target import training_scenes
 
 FRAME_SECONDS = 0.08  # the toy would otherwise be done before the eye has found it
 
@@ -29,15 +29,20 @@ async def watch(run: Run, *, prompt: str | None = None) -> None:
     stop.on_click(lambda _: setattr(stop, "disabled", True))
     target = run.measured_against
     if isinstance(target, EstimatedTarget):  # minutes may lie between its checkpoints
-        scene, seconds = partial(estimated_training_scene, run, target), 1.0
+        scenes, seconds = partial(estimated_training_scenes, run, target), 1.0
     else:
-        scene, seconds = partial(training_scene, run), math.inf
+        scenes, seconds = partial(training_scenes, run), math.inf
     can_stop = host.hears_controls_while_busy()
-    view = Explorer(scene, [stop] * can_stop, prompt=prompt_menu(run.world, prompt))
+    view = Explorer(scenes(), [stop] if can_stop else [], prompt=prompt_menu(run.world, prompt))
     view.trains = True
+
+    def redraw() -> None:
+        view.scene_at = scenes()  # never the run itself: a widget lives as long as the kernel
+        view.redraw()
+
     if not host.is_live():
         run.train()
-        view.redraw()
+        redraw()
     display(view)
     if not can_stop and not run.done:
         print("This kernel hears no controls while it trains. To stop, interrupt the cell.")
@@ -47,7 +52,7 @@ async def watch(run: Run, *, prompt: str | None = None) -> None:
                 started = time.perf_counter()
                 with view.showing_errors():
                     run.advance(seconds=seconds)
-                view.redraw()
+                    redraw()
                 await asyncio.sleep(max(0.02, FRAME_SECONDS - (time.perf_counter() - started)))
     finally:
         stop.disabled = True

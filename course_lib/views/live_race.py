@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as widgets
+from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from course_lib.core import World
@@ -19,12 +20,20 @@ from course_lib.views.controls import notches, scaled_beta_control, switch
 from course_lib.views.scenes.race import race_scene
 from course_lib.views.scenes.responses import mean_frontier
 
+# By cell. A widget lives as long as the kernel, so a cell that is run again retires its last race.
+_races: dict[str, "LiveRace"] = {}
+
 
 async def watch_race(
     world: World, routes: Sequence[str] = ("rloo", "grpo", "dpo", "rejection"), *, steps: int = 400
 ) -> None:
     """`await watch_race(world)` runs one race. The widget then stays, to set up and start more."""
+    cell = _running_cell()
+    if cell in _races:
+        _races.pop(cell).retire()
     race = LiveRace(world, check_routes(routes), steps)
+    if cell:
+        _races[cell] = race
     race.view.trains = True
     if host.is_live():
         display(race.view)
@@ -34,15 +43,23 @@ async def watch_race(
         display(race.view)
 
 
+def _running_cell() -> str:
+    """The id that JupyterLab sends with a cell, or else the cell's text."""
+    request = getattr(get_ipython(), "parent_header", {})
+    return request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code", "")
+
+
 class LiveRace:
     """Controls may be heard in another thread, so they only ask the notebook's loop to act."""
 
     def __init__(self, world: World, routes: Sequence[str], steps: int) -> None:
-        self._world, self._steps, self._frontier = world, steps, mean_frontier(world)
+        self._world: World | None = world
+        self._steps, self._frontier = steps, mean_frontier(world)
         self._loop = asyncio.get_running_loop()
         self._settings: dict[str, Any] = {}
         self._runs: list[Run] = []
         self._ends: list[Prediction] = []
+        self._last = Scene([], "")  # all that is kept of a race that has finished
         self._turn = 0  # a race goes on only while this is what it was at its start
         self._task: asyncio.Task[None] | None = None
 
@@ -62,6 +79,9 @@ class LiveRace:
 
     async def go(self) -> None:
         """Train until all are done, Stop is pressed, or a setting changes."""
+        if not self._runs:  # the last race finished, so Start runs it again
+            self._settings = {}
+            self.view.redraw()
         self._halt()
         turn = self._turn
         with self.view.showing_errors():
@@ -70,6 +90,14 @@ class LiveRace:
                 if len({run.step for run in self._runs}) == 1:
                     self.view.redraw()
                 await asyncio.sleep(0.01)
+        if all(run.done for run in self._runs):
+            self._runs, self._ends = [], []
+
+    def retire(self) -> None:
+        self._halt()
+        self._runs, self._ends, self._world = [], [], None
+        for control in (self.start, self.stop, *self.view.controls.values()):
+            control.disabled = True
 
     def _begin(self) -> None:
         self._task = self._loop.create_task(self.go())
@@ -78,6 +106,8 @@ class LiveRace:
         self._turn += 1
 
     def _scene(self, **settings: Any) -> Scene:
+        if self._world is None or (settings == self._settings and not self._runs):
+            return self._last
         if settings != self._settings:
             self._halt()
             self._runs, self._ends, self._settings = [], [], {}
@@ -88,4 +118,5 @@ class LiveRace:
             except InputError as error:  # such as no proposal kept: the reader's to mend
                 return Scene([], str(error))
             self._ends, self._settings = [run.predict() for run in self._runs], settings
-        return race_scene(self._runs, self._ends, self._frontier)
+        self._last = race_scene(self._runs, self._ends, self._frontier)
+        return self._last

@@ -36,7 +36,8 @@ def gpt2_world(*, trained_blocks: int = 1) -> World:
     The first call downloads two models. A policy trains the last `trained_blocks` of the six.
     """
     model, tokenizer = pretrained.load(pretrained.LANGUAGE_MODEL, "AutoModelForCausalLM")
-    body = Body(model, check_count("trained_blocks", trained_blocks), choose_device())
+    with explaining_memory("the memory that other work holds"):
+        body = Body(model, check_count("trained_blocks", trained_blocks), choose_device())
     return GrammarWorld(body, tokenizer, PROMPTS, SLOTS, positive_probability)
 
 

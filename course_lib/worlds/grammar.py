@@ -15,6 +15,8 @@ from course_lib.core import Batch, Critic, Defaults, RewardModel, TrainablePolic
 from course_lib.core.shapes import Ints, PerSample, PerToken, Scalar
 from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU
+from course_lib.hardware.memory import explaining_memory
+from course_lib.hardware.padding import padded
 from course_lib.worlds.general.grammar import PhraseTree
 from course_lib.worlds.general.network import Network
 from course_lib.worlds.network.body import Body
@@ -41,7 +43,8 @@ class _OnTrunk:
     def _outputs(self, nodes: Ints) -> Tensor:
         """For every node of the tree, the head's outputs in float64: 0 except at `nodes`."""
         needed = torch.from_numpy(np.unique(nodes))
-        outputs = (self._trunk.under(self.body, needed) @ self.head.T).cpu().double()
+        hidden = self._trunk.under(self.body, padded(needed, self.body.device))
+        outputs = (hidden @ self.head.T).cpu().double()[: len(needed)]
         table = outputs.new_zeros(self._tree.node_count, len(self.head))
         return table.index_copy(0, needed, outputs)
 
@@ -100,6 +103,7 @@ class GrammarWorld(TableWorld):
 
     defaults = Defaults(beta=0.25, steps=170, learning_rate=3e-4, group=64)
 
+    @explaining_memory("the number of prompts or of choices in the slots, or trained_blocks")
     def __init__(
         self,
         body: Body | Network,

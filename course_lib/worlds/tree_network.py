@@ -11,6 +11,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from course_lib.hardware.devices import CPU
+from course_lib.hardware.free_memory import require_room
+from course_lib.hardware.padding import padded
 from course_lib.worlds.network.attention import Attend, by_mask
 from course_lib.worlds.network.body import Body, Hidden
 from course_lib.worlds.tree import ENDED, PrefixTree
@@ -53,10 +55,12 @@ class FrozenTrunk:
         """Only `nodes` and their ancestors are computed."""
         outputs, device = [], self.body.device
         for chunk in nodes.split(CHUNK):
+            require_room(device)
             needed, renumbered = self._lines[chunk].unique(return_inverse=True)
-            visible = torch.zeros((len(needed),) * 2, dtype=torch.bool, device=CPU)
-            visible.scatter_(1, torch.searchsorted(needed, self._lines[needed]), True)
-            hidden = compute(needed.to(device), by_mask(visible.to(device)))
+            places = padded(needed, device)  # no place looks at the repeats
+            visible = torch.zeros((len(places),) * 2, dtype=torch.bool, device=CPU)
+            visible.scatter_(1, torch.searchsorted(needed, self._lines[places]), True)
+            hidden = compute(places.to(device), by_mask(visible.to(device)))
             outputs.append(hidden[renumbered[:, -1].to(device)])
         return torch.cat(outputs)
 

@@ -1,7 +1,7 @@
 """Measurements from samples, drawn with their error bars: one standard error each way."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from course_lib.exact import Estimate, EstimatedTarget, Measurement
@@ -58,7 +58,8 @@ def with_marks(chart: Chart, more: Sequence[Mark]) -> Chart:
     return replace(chart, marks=marks, y=y_axis)
 
 
-def estimated_training_scene(run: Run, target: EstimatedTarget, prompt: str) -> Scene:
+def estimated_training_scenes(run: Run, target: EstimatedTarget) -> Callable[[str], Scene]:
+    """Like `training_scenes`, with the samples of the latest measurement in the caption."""
     history, latest, name = run.history, run.latest, run.route.name
     assert isinstance(latest, Estimate)
     colour = colours([name])[0]
@@ -69,7 +70,12 @@ def estimated_training_scene(run: Run, target: EstimatedTarget, prompt: str) -> 
     path = [Mark("line", x, y, colour, name), *(m for c in history for m in cross(c, colour))]
     path += [dot(latest, colour, size=8), *optimum(target)]
     plane = charts.plane("What does the reward cost?", estimated_frontier(target), path)
-    texts = (f"r = {r:.2f}   {prompt}{text.strip(chr(10))}" for text, r in latest.examples[prompt])
     progress = f"Step {run.step:,} of {run.steps:,}. Measured at step {latest.step:,}: {latest}"
     distance = replace(distance, x=linear_axis("step", [0, run.steps]))
-    return Scene([distance, plane], "\n".join([progress, "", *texts]))
+    examples = latest.examples
+
+    def scene(prompt: str) -> Scene:
+        texts = (f"r = {r:.2f}   {prompt}{text.strip(chr(10))}" for text, r in examples[prompt])
+        return Scene([distance, plane], "\n".join([progress, "", *texts]))
+
+    return scene

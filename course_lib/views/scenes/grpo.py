@@ -10,7 +10,7 @@ from course_lib.routes import GRPO
 from course_lib.training import Run
 from course_lib.views import charts
 from course_lib.views.chart import Scene, linear_axis
-from course_lib.views.scenes.responses import ResponseRows, dot, mean_frontier, prompt_row
+from course_lib.views.scenes.responses import dot, mean_frontier, prompt_row, response_rows
 from course_lib.views.style import ORANGE, REFERENCE, TARGET, colours, nats
 
 
@@ -48,7 +48,7 @@ class GRPOScenes:
             route.name: logp[row],
             TARGET: target.logp[row],
         }
-        responses = ResponseRows(world, row).chart(f"Responses to “{prompt}”", policies, reach=0.8)
+        responses = response_rows(world, row).chart(f"Responses to “{prompt}”", policies, reach=0.8)
         dots = [
             dot(target.measure_logp(target.logp), ORANGE, TARGET, 16),
             dot(end, colours([route.name])[0], route.name, 10),

@@ -11,7 +11,7 @@ from course_lib.routes import compare
 from course_lib.training import fit_reward_model
 from course_lib.views import charts
 from course_lib.views.chart import Mark, Scene
-from course_lib.views.scenes.responses import SLIDER_BETAS, ResponseRows, prompt_row
+from course_lib.views.scenes.responses import SLIDER_BETAS, prompt_row, response_rows
 from course_lib.views.style import INK, REFERENCE
 
 TRUE, PROXY, TRAINED = "true reward", "learned score", "optimum of the learned score"
@@ -31,7 +31,7 @@ class LearnedRewardScenes:
         true = truth.measure_logp(optimum.logp).reward
         proxy = optimum.reward.mean().item() + shift
 
-        rows = ResponseRows(self._world, row, greedy.logp[row])
+        rows = response_rows(self._world, row, greedy.logp[row])
         policies = {REFERENCE: truth.ref_logp[row], TRAINED: optimum.logp[row]}
         responses = rows.chart(f"Responses to “{prompt}”", policies, reach=1)
         title = "Is a higher score better, over all prompts?"

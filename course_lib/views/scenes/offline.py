@@ -14,7 +14,7 @@ from course_lib.routes import DPO
 from course_lib.training import Run
 from course_lib.views import charts
 from course_lib.views.chart import Mark, Scene, log_axis
-from course_lib.views.scenes.responses import ResponseRows, prompt_row, slider_betas
+from course_lib.views.scenes.responses import prompt_row, response_rows, slider_betas
 from course_lib.views.style import INK, REFERENCE, TARGET, nats
 
 DPO_STEPS = (0, 2, 5, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 400, 500)
@@ -32,7 +32,7 @@ class DPOScenes:
             "dpo": snapshots[index][row],
             TARGET: target.logp[row],
         }
-        rows = ResponseRows(self._world, row, snapshots[-1][row])
+        rows = response_rows(self._world, row, snapshots[-1][row])
         responses = rows.chart(f"Responses to “{prompt}”", policies, reach=1)
 
         distances = [checkpoint.kl_to_target for checkpoint in run.history]
@@ -75,7 +75,7 @@ class RejectionScenes:
         kept = torch.from_numpy(counts[:-1]).double()
         logp = (kept / kept.sum().clamp_min(1)).log()
         policies = {REFERENCE: ref_logp, "rejection": logp, TARGET: target.logp[row]}
-        responses = ResponseRows(self._world, row).chart("What is kept?", policies, reach=1)
+        responses = response_rows(self._world, row).chart("What is kept?", policies, reach=1)
 
         rates = [kept_share(other).sum().item() for other in self._betas]
         curves = {"rejection": (self._betas, rates)}

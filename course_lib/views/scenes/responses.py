@@ -45,19 +45,24 @@ def prompt_row(world: World, prompt: str | None) -> int:
     return 0 if prompt is None else world.prompts.index(prompt)
 
 
+def response_rows(world: World, row: int, favoured: Tensor | None = None) -> "ResponseRows":
+    """Unless given, `favoured` is the log-probabilities of π* at the slider's lowest β."""
+    greedy = Target(world, SLIDER_BETAS[-1] * reward_scale(world))
+    return ResponseRows(
+        world.enumeration.responses[row],
+        greedy.rewards[row],
+        greedy.ref_logp[row],
+        greedy.logp[row] if favoured is None else favoured,
+    )
+
+
 class ResponseRows:
-    """The responses worth a row of their own: those likely under π_ref or under `favoured`.
+    """The responses worth a row of their own: those likely under π_ref or under `favoured`."""
 
-    Unless given, `favoured` is the log-probabilities of π* at the slider's lowest β.
-    """
-
-    def __init__(self, world: World, row: int, favoured: Tensor | None = None) -> None:
-        texts, greedy = (
-            world.enumeration.responses[row],
-            Target(world, SLIDER_BETAS[-1] * reward_scale(world)),
-        )
-        rewards, ref_logp = greedy.rewards[row], greedy.ref_logp[row, : len(texts)]
-        logp = (greedy.logp[row] if favoured is None else favoured)[: len(texts)]
+    def __init__(
+        self, texts: Sequence[str], rewards: Tensor, ref_logp: Tensor, favoured: Tensor
+    ) -> None:
+        ref_logp, logp = ref_logp[: len(texts)], favoured[: len(texts)]
         likeliest = torch.stack([ref_logp, logp]).argsort(dim=-1, descending=True, stable=True)
         chosen = list(dict.fromkeys(likeliest.T.flatten().tolist()))[:ROWS]
         self._columns = sorted(chosen, key=lambda i: (-round(rewards[i].item(), 2), -ref_logp[i]))

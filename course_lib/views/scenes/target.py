@@ -1,5 +1,6 @@
 """What the β slider and the live view show, computed apart from any widget."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,13 @@ from course_lib.exact import Target
 from course_lib.training import Run
 from course_lib.views import charts
 from course_lib.views.chart import LOG_FLOOR, Mark, Scene, linear_axis, log_axis
-from course_lib.views.scenes.responses import ResponseRows, prompt_row, slider_betas, whole_frontier
+from course_lib.views.scenes.responses import (
+    ResponseRows,
+    prompt_row,
+    response_rows,
+    slider_betas,
+    whole_frontier,
+)
 from course_lib.views.style import GREY, ORANGE, REFERENCE, TARGET, nats
 
 
@@ -43,22 +50,24 @@ class BetaScenes:
 
     def _rows_of(self, row: int) -> tuple[ResponseRows, float]:
         if row not in self._rows:
-            rows = ResponseRows(self._world, row)
+            rows = response_rows(self._world, row)
             every = (Target(self._world, beta).logp[row] for beta in slider_betas(self._world))
             self._rows[row] = rows, max(max(rows.values(logp)) for logp in every)
         return self._rows[row]
 
 
-def training_scene(run: Run, prompt: str) -> Scene:
-    """A run's responses to one prompt beside π*'s, and its distance from π* so far."""
-    row, target, name = prompt_row(run.world, prompt), run.measured_against, run.route.name
+def training_scenes(run: Run) -> Callable[[str], Scene]:
+    """For each prompt, the run's responses beside π*'s, and its distance from π* so far.
+
+    The function holds the run's figures as they are now, and neither the run nor its models.
+    """
+    target, name = run.measured_against, run.route.name
     assert isinstance(target, Target)
     with torch.no_grad():
-        logp = run.world.enumeration.logp(run.policy)[row]
-    policies = {REFERENCE: target.ref_logp[row], name: logp, TARGET: target.logp[row]}
-    responses = ResponseRows(run.world, row, target.logp[row]).chart(
-        f"Responses to “{prompt}”", policies
-    )
+        logp = run.world.enumeration.logp(run.policy)
+    prompts, texts = run.world.prompts, run.world.enumeration.responses
+    rewards = run.target.rewards
+    ref_logp, best = target.ref_logp, target.logp
 
     steps, distances = [c.step for c in run.history], [c.kl_to_target for c in run.history]
     title = "How far from π*, over all prompts?"
@@ -66,11 +75,18 @@ def training_scene(run: Run, prompt: str) -> Scene:
         charts.lines(title, {name: (steps, distances)}, "", "", log_y=True),
         x=linear_axis("step", [0, run.steps]),
         y=log_axis(charts.DISTANCE_LABEL, [0.01, 1, *(max(d, LOG_FLOOR) for d in distances)]),
-        height=responses.height,
     )
     caption = (
         f"Step {run.step:,} of {run.steps:,}. Over all prompts: {nats(distances[-1])} nats from π* "
         f"(at first {nats(distances[0])}); reward {run.latest.reward:.3f} "
         f"(π* earns {target.reward.mean():.3f})."
     )
-    return Scene([responses, curve], caption)
+
+    def scene(prompt: str) -> Scene:
+        row = prompts.index(prompt)
+        policies = {REFERENCE: ref_logp[row], name: logp[row], TARGET: best[row]}
+        rows = ResponseRows(texts[row], rewards[row], ref_logp[row], best[row])
+        responses = rows.chart(f"Responses to “{prompt}”", policies)
+        return Scene([responses, replace(curve, height=responses.height)], caption)
+
+    return scene

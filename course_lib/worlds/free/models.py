@@ -9,16 +9,23 @@ from torch import Tensor, nn
 
 from course_lib.core import Batch
 from course_lib.core.shapes import PerSample, PerToken, Scalar
-from course_lib.hardware.memory import TO_LOWER, explaining_memory
+from course_lib.hardware.memory import explaining_memory
 from course_lib.worlds.free.batch import Pool, TextBatch
 from course_lib.worlds.free.language import Language
-from course_lib.worlds.free.reading import ByToken, Reading, Responses, chunk_size, in_chunks
+from course_lib.worlds.free.reading import (
+    ByToken,
+    Reading,
+    Responses,
+    chunk_size,
+    in_chunks,
+    read_in_chunks,
+)
 from course_lib.worlds.free.writing import Writing
 from course_lib.worlds.network import vocabulary
 from course_lib.worlds.network.body import Body
 from course_lib.worlds.network.products import Tape, fingerprint, is_fast
 
-SETTINGS = f"{TO_LOWER} or max_tokens"
+SETTINGS = "the size of the batch, or the world's max_tokens"
 
 
 class TextModel:
@@ -29,7 +36,10 @@ class TextModel:
         def write(responses: Responses) -> ByToken:
             return Writing(self.body, batch.pool, responses, self.language.ends, None).logp
 
-        return in_chunks(write, batch.pool, batch.index.flatten())
+        return in_chunks(write, self.body, batch.pool, batch.index.flatten())
+
+    def _score_all(self, pool: Pool, responses: Responses) -> ByToken:
+        return read_in_chunks(partial(self._score, pool), self.body, pool, responses)
 
     def _score(self, pool: Pool, responses: Responses, taped: "_Sampled | None" = None) -> ByToken:
         tape, known = (taped.tape, taped.softmax) if taped else (None, None)
@@ -56,7 +66,7 @@ class TextReference(TextModel):
         memo = ours.pool.memo("reference", self.body.is_mixed)
         missing = memo.missing(ours.index)
         if len(missing):
-            memo.store(missing, in_chunks(partial(self._score, ours.pool), ours.pool, missing))
+            memo.store(missing, self._score_all(ours.pool, missing))
         return memo.fetch(ours.index)
 
 
@@ -85,7 +95,10 @@ class TextPolicy(TextModel):
             self._write(batch)
             return batch
         weights = fingerprint(self.parameters())
-        fits = len(responses) <= chunk_size(pool) and pool.tokens.numel() <= vocabulary.MOST_KEPT
+        fits = (
+            len(responses) <= chunk_size(self.body, pool)
+            and pool.tokens.numel() <= vocabulary.MOST_KEPT
+        )
         if fits and torch.is_grad_enabled():
             tape = Tape()
             written = Writing(self.body, pool, responses, self.language.ends, tape)
@@ -105,7 +118,7 @@ class TextPolicy(TextModel):
             logp = self._score(pool, responses, sampled)
         else:
             distinct, places = responses.unique(return_inverse=True)
-            logp = in_chunks(partial(self._score, pool), pool, distinct)[places]
+            logp = self._score_all(pool, distinct)[places]
         return logp.unflatten(0, ours.index.shape)
 
     def _may_reuse(self) -> bool:
@@ -139,7 +152,8 @@ class _Scorer(TextModel):
             read = Reading(self.body, ours.pool, responses, whole)
             return read.by_token((read.hidden @ self.head)[read.rows])
 
-        return in_chunks(values, ours.pool, ours.index.flatten()).unflatten(0, ours.index.shape)
+        found = read_in_chunks(values, self.body, ours.pool, ours.index.flatten())
+        return found.unflatten(0, ours.index.shape)
 
 
 class TextCritic(_Scorer):

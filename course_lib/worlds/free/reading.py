@@ -6,6 +6,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from course_lib.hardware.devices import CPU
+from course_lib.hardware.free_memory import require_room
+from course_lib.hardware.padding import padded, pads, rounded_up
 from course_lib.worlds.free.batch import Pool
 from course_lib.worlds.network.body import Body, Hidden
 from course_lib.worlds.network.layout import Layout
@@ -18,12 +21,28 @@ PLACES_AT_ONCE = 4096
 MOST_TRUNK_NUMBERS = 2**26  # 256 MiB; a larger pool's trunk is computed at each use
 
 
-def in_chunks(compute: Callable[[Responses], Tensor], pool: Pool, responses: Responses) -> Tensor:
-    return torch.cat([compute(chunk) for chunk in responses.split(chunk_size(pool))])
+def in_chunks(
+    compute: Callable[[Responses], Tensor], body: Body, pool: Pool, responses: Responses
+) -> Tensor:
+    parts = []
+    for chunk in responses.split(chunk_size(body, pool)):
+        require_room(body.device)
+        parts.append(compute(chunk))
+    return torch.cat(parts)
 
 
-def chunk_size(pool: Pool) -> int:
-    return max(1, PLACES_AT_ONCE // (pool.tokens.shape[1] + max(map(len, pool.prompt_ids))))
+def read_in_chunks(
+    read: Callable[[Responses], Tensor], body: Body, pool: Pool, responses: Responses
+) -> Tensor:
+    """For a `read` that changes nothing, and so may be given a response twice as padding."""
+    return in_chunks(
+        lambda chunk: read(padded(chunk, body.device))[: len(chunk)], body, pool, responses
+    )
+
+
+def chunk_size(body: Body, pool: Pool) -> int:
+    size = max(1, PLACES_AT_ONCE // (pool.tokens.shape[1] + max(map(len, pool.prompt_ids))))
+    return 1 << (size.bit_length() - 1) if pads(body.device) else size
 
 
 def keeps_trunk(body: Body, pool: Pool) -> bool:
@@ -35,6 +54,7 @@ class Reading:
 
     Unless `whole`, a response's last token is left out, since nothing is predicted from it. Then
     `hidden[rows[i]]` is the state from which token `step[i]` of response `line[i]` was drawn.
+    On a GPU, the rows go on into the padding after a response's end.
     """
 
     def __init__(
@@ -57,13 +77,13 @@ class Reading:
         self.rows = torch.cat([owners.to(body.device), len(prompts) + count(len(layout.line))])
         self.line = torch.cat([count(len(responses)), layout.line])
         self.step = torch.cat([torch.zeros_like(count(len(responses))), layout.step + 1])
-        self._shape = (len(responses), pool.tokens.shape[1] + whole)
+        steps = torch.arange(pool.tokens.shape[1] + whole, device=CPU)
+        self._is_real = steps < pool.lengths[responses, None] + whole
 
     def by_token(self, values: Tensor) -> ByToken:
         """One value for each of `rows` as a rectangle, with 0 as padding, on the CPU in float64."""
-        return (
-            values.new_zeros(self._shape).index_put((self.line, self.step), values).cpu().double()
-        )
+        placed = values.new_zeros(self._is_real.shape).index_put((self.line, self.step), values)
+        return placed.cpu().double().where(self._is_real, 0.0)
 
 
 def _lay_out(
@@ -71,7 +91,11 @@ def _lay_out(
 ) -> tuple[list[int], Tensor, Layout]:
     prompts, owners = pool.owners[responses].unique(return_inverse=True)
     ids = [pool.prompt_ids[prompt] for prompt in prompts.tolist()]
-    counts = pool.lengths[responses] - (0 if whole else 1)
+    lengths = pool.lengths[responses]
+    if pads(body.device):
+        longest = min(rounded_up(int(lengths.max()), body.device), pool.tokens.shape[1])
+        lengths = torch.full_like(lengths, longest)
+    counts = lengths if whole else lengths - 1
     return (
         prompts.tolist(),
         owners,
@@ -82,7 +106,7 @@ def _lay_out(
 @torch.no_grad()
 def _remembered_trunk(body: Body, pool: Pool, responses: Responses) -> Tensor:
     memo = pool.memo("trunk", body.is_mixed)
-    missing = memo.missing(responses)
+    missing = padded(memo.missing(responses), body.device)
     if len(missing):
         prompts, _, layout = _lay_out(body, pool, missing, whole=True)
         hidden = body.trunk(layout.ids, layout.positions, layout.attend)

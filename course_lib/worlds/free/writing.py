@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from course_lib.hardware.devices import CPU
+from course_lib.hardware.padding import pads, rounded_up
 from course_lib.worlds.free.batch import Pool
 from course_lib.worlds.free.reading import ByToken, Responses, keeps_trunk, remember_prompts
 from course_lib.worlds.network import vocabulary
-from course_lib.worlds.network.attention import KeyValueCache
+from course_lib.worlds.network.attention import Attend, KeyValueCache
 from course_lib.worlds.network.body import Body, Hidden
 from course_lib.worlds.network.layout import Layout
 from course_lib.worlds.network.products import Tape, large_empty
@@ -17,7 +18,8 @@ class Writing:
     """Fills in `responses` in the pool, and keeps what scoring them would compute again.
 
     `logp` is each token's log-probability. With a `tape`, `softmax` is that of every row of a
-    `Reading` of the same responses.
+    `Reading` of the same responses. On the CPU a response that has ended leaves the batch. On a GPU
+    it writes on, so that the shapes stay the same, and what it adds is dropped.
     """
 
     @torch.no_grad()
@@ -31,6 +33,7 @@ class Writing:
         uniform = torch.rand(size, longest, device=CPU).to(device)
         tokens, ends = pool.tokens[responses].to(device), ends.to(device)
         lengths = torch.zeros(size, dtype=torch.long, device=device)
+        is_open = torch.ones(size, dtype=torch.bool, device=device)
         logp = uniform.new_zeros((size, longest))
 
         hidden, rows = self._read_prompts(responses)
@@ -45,21 +48,23 @@ class Writing:
             drawn = vocabulary.draw(each, uniform[lines, step, None])[:, 0]
             logit = vocabulary.chosen_logit(hidden, body.words, rows, drawn)
             tokens[lines, step], logp[lines, step] = drawn, logit - softmax.log_total[rows]
-            lengths[lines] += 1
+            lengths += is_open
+            is_open[lines] &= ~ends[drawn]
 
-            goes_on = ~ends[drawn] & (step + 1 < longest)
             if trunk.numel():  # with the last tokens too, which a reward model will read
                 trunk[lines, step] = self._trunk(drawn, lines, step)
-            lines, drawn = lines[goes_on], drawn[goes_on]
-            if not len(lines):
+            if step + 1 == longest or not is_open.any():
                 break
+            if not pads(device):
+                lines, drawn = lines[is_open[lines]], drawn[is_open[lines]]
             inputs = trunk[lines, step] if trunk.numel() else self._trunk(drawn, lines, step)
-            positions, reach = self._starts[lines] + step, self._longest_prompt + step + 1
-            hidden = body.top(inputs, self._cache.extending(lines, positions, reach), tape)
+            hidden = body.top(inputs, self._attend(lines, step), tape)
             rows = torch.arange(len(lines), device=device)
 
-        pool.tokens[responses], pool.lengths[responses] = tokens.cpu(), lengths.cpu()
-        self.logp: ByToken = logp.cpu().double()
+        pool.lengths[responses] = lengths.cpu()
+        is_real = torch.arange(longest, device=CPU) < pool.lengths[responses, None]
+        pool.tokens[responses] = tokens.cpu().where(is_real, pool.tokens[responses])
+        self.logp: ByToken = logp.cpu().double().where(is_real, 0.0)
         if trunk.numel():
             pool.memo("trunk", body.is_mixed).store(responses, trunk)
         del self._cache
@@ -87,8 +92,11 @@ class Writing:
         return body.top(inputs, attend, self._tape)[layout.prompt_ends], owners
 
     def _trunk(self, tokens: Tensor, lines: Tensor, step: int) -> Hidden:
-        positions, reach = self._starts[lines] + step, self._longest_prompt + step + 1
-        return self._body.trunk(tokens, positions, self._cache.extending(lines, positions, reach))
+        return self._body.trunk(tokens, self._starts[lines] + step, self._attend(lines, step))
+
+    def _attend(self, lines: Tensor, step: int) -> Attend:
+        reach = rounded_up(self._longest_prompt + step + 1, self._body.device)
+        return self._cache.extending(lines, self._starts[lines] + step, reach)
 
     def _softmax(self, hidden: Hidden) -> vocabulary.Softmax:
         used = sum(map(len, self._log_totals))

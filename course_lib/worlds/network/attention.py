@@ -56,6 +56,7 @@ class KeyValueCache:
 
     def extending(self, lines: Tensor, positions: Tensor, reach: int) -> Attend:
         """One more token on each of `lines`, at `positions`, which are all below `reach`."""
+        reach = min(reach, self._length)
         visible = (torch.arange(reach, device=lines.device) <= positions[:, None])[:, None, None]
 
         def extend(depth: int, projected: Projected) -> Attended:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from course_lib.core.settings import check_count
 from course_lib.errors import InputError
 from course_lib.hardware.devices import in_full_precision
+from course_lib.hardware.free_memory import require_room
 from course_lib.worlds.network.attention import Attend
 from course_lib.worlds.network.products import Affine, Tape
 from course_lib.worlds.network.vocabulary import embed
@@ -91,6 +92,8 @@ class Body(nn.Module):
 
     def trainable(self) -> "Body":
         trunk = [self.words, self.positions, self.lower] if self.has_trunk else []
+        copied = self.upper if self.has_trunk else self
+        require_room(self.device, sum(weight.nbytes for weight in copied.parameters()))
         twin = copy.deepcopy(self, {id(shared): shared for shared in (self.config, *trunk)})
         for part in (twin.upper, twin.norm) if self.has_trunk else (twin,):
             part.requires_grad_(True)

@@ -1,0 +1,68 @@
+"""Keeping IPython from holding on to what the reader has let go of.
+
+It remembers the last value of every cell, and every variable on the way to the last error.
+"""
+
+import re
+import sys
+import weakref
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from course_lib.errors import CourseError
+
+_LIBRARY = Path(__file__).parent.parent
+_large: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def remember_weakly(large: object) -> None:
+    """`Out` will refer to it without keeping it alive."""
+    _large.add(large)
+    tidy_after_cells()
+
+
+def tidy_after_cells() -> None:
+    """Outside IPython it does nothing."""
+    shell = _shell()
+    if shell is not None and _tidy not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _tidy)
+
+
+def _shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
+def _tidy(cell: Any) -> None:
+    error = getattr(cell, "error_in_exec", None)
+    # Any other error may be a bug, which %debug needs the whole traceback for.
+    if isinstance(error, CourseError | KeyboardInterrupt) and _cut(error.__traceback__):
+        error.__cause__ = error.__context__ = None
+    if _large and (shell := _shell()) is not None:
+        _weaken_history(shell)
+
+
+def _cut(trace: TracebackType | None) -> bool:
+    """End a traceback, which has been shown by now, where it enters the library."""
+    while trace is not None and trace.tb_next is not None:
+        if Path(trace.tb_next.tb_frame.f_code.co_filename).is_relative_to(_LIBRARY):
+            trace.tb_next = None
+            return True
+        trace = trace.tb_next
+    return False
+
+
+def _weaken_history(shell: Any) -> None:
+    large = set(map(id, _large))
+    named = {id(value) for name, value in shell.user_ns.items() if not _is_history(name)}
+    outputs = shell.history_manager.output_hist
+    for place in (shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook), outputs):
+        for key, value in list(place.items()):
+            # One that has no name stays in _, __ and ___, where the reader can still pick it up.
+            is_only_way = key in ("_", "__", "___") and id(value) not in named
+            if id(value) in large and _is_history(key) and not is_only_way:
+                place[key] = weakref.proxy(value)
+
+
+def _is_history(key: object) -> bool:
+    return bool(re.fullmatch(r"_{1,3}|_?\d+", str(key)))
