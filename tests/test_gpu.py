@@ -1,76 +1,119 @@
-"""Checks for a GPU. They need only torch, transformers and pytest, and download nothing:
+"""`course check-gpu`, on the CPU and on the mock GPU; and training on a real one, if any."""
 
-python -m pytest -c /dev/null --noconftest tests/test_gpu.py
-
-Without a GPU they run on PyTorch's lazy device, which also refuses to mix with the CPU's tensors.
-"""
+import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from course_lib.exact import EstimatedTarget
-from course_lib.hardware import full_precision
-from course_lib.hardware.devices import has_bfloat16
-from course_lib.routes import PPO, RLOO
+from course_lib.gpu_check import report
+from course_lib.hardware.devices import CPU, Survey, choose_device, has_bfloat16
+from course_lib.race import ROUTES
+from course_lib.routes import RLOO
 from course_lib.training import Run
-from course_lib.worlds.network import attention
-from tests.tiny_networks import FREE_ROUTES, every_model_output, tiny_free_world, tiny_gpt2_world
+from course_lib.training.optimiser import CosineAdam
+from course_lib.worlds.network import attention, vocabulary
+from course_lib.worlds.untrained import KINDS
+from tests.conftest import ROOT
+from tests.tiny_networks import FREE_ROUTES, tiny_free_world
+from tools.mock_gpu import DEVICE, mock_gpu
 
-GPUS = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
-
-
-@pytest.fixture(params=GPUS or [None])
-def gpu(request):
-    return request.param or pytest.skip("There is no GPU here.")
-
-
-@pytest.fixture(scope="module", params=GPUS or ["lazy"])
-def device(request):
-    if request.param == "lazy":
-        pytest.importorskip("torch._lazy.ts_backend").init()
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "lazy":
-            patch.setattr(attention, "scaled_dot_product_attention", attention_by_way_of_the_cpu)
-        yield request.param
+NOT_ON_A_BARE_MACHINE = [
+    *("IPython", "ipywidgets", "anywidget", "nbformat", "plotly", "bs4", "platformdirs"),
+    *("pyarrow", "trl", "datasets", "pytest"),
+]
 
 
-def attention_by_way_of_the_cpu(*tensors, **options):
-    """The lazy device has no kernel for it."""
-    assert len({tensor.device for tensor in tensors}) == 1
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return attend(*(tensor.cpu() for tensor in tensors), **options).to(tensors[0].device)
+def test_the_command_runs_every_route_with_no_jupyter_and_no_download(tmp_path):
+    code = (
+        f"import sys, runpy; sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE}))\n"
+        "runpy.run_module('course_lib', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", code, "check-gpu", "--small", "--json", "--out"]
+    bare = dict(os.environ, COURSE_DEVICE="cpu", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    ran = subprocess.run([*command, tmp_path / "out.json"], cwd=ROOT, env=bare, capture_output=True)
+    assert ran.returncode == 0, ran.stderr.decode()
+    found = json.loads(ran.stdout)
+    assert found["ok"] and found == json.loads((tmp_path / "out.json").read_bytes())
+    for name, kind in KINDS.items():
+        timed = [part for part in found["parts"] if part["world"] == name and "peak_gib" in part]
+        assert {part["part"] for part in timed} == set(ROUTES if kind.slots else FREE_ROUTES)
+        assert all(part["peak_gib"] > 0 and part["step_seconds"] > 0 for part in timed)
 
 
-@pytest.mark.parametrize(
-    ("make", "blocks"), [(tiny_gpt2_world, 1), (tiny_free_world, 1), (tiny_free_world, "all")]
-)
-def test_samples_scores_and_gradients_are_those_of_the_cpu(device, make, blocks):
-    here, there = (every_model_output(make(blocks, device=where)) for where in ("cpu", device))
-    for mine, theirs in zip(here, there, strict=True):
-        assert torch.allclose(mine, theirs.cpu(), atol=1e-3)
+def test_with_no_gpu_the_command_refuses_and_does_not_pass(course, monkeypatch):
+    monkeypatch.delenv("COURSE_DEVICE", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    status, out, err = course("check-gpu")
+    assert (status, out) == (2, "") and "finds no GPU" in err
+
+
+def failures(monkeypatch, device, kinds, routes=None):
+    monkeypatch.setattr(report, "survey", lambda _: Survey("", 8, 1))
+    monkeypatch.setattr(report, "KINDS", {name: KINDS[name] for name in kinds})
+    if routes is not None:
+        monkeypatch.setattr(report, "routes_of", lambda _: routes)
+    with mock_gpu():
+        found = report.check_device(device, small=True, tell=lambda _: None)
+    failed = {part["part"]: part for part in found["parts"] if not part["ok"]}
+    assert found["ok"] == (not failed) and len(found["parts"]) >= 1
+    return failed
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_route_leaves_a_tensor_on_the_wrong_device(monkeypatch, kind):
+    assert failures(monkeypatch, DEVICE, [kind]) == {}
+
+
+def test_a_tensor_left_on_the_cpu_fails_the_check(monkeypatch):
+    sound = vocabulary.token_logp
+
+    def careless(hidden, words, rows, tokens, known):
+        return sound(hidden, words, rows, tokens, known) + torch.zeros(len(rows))
+
+    monkeypatch.setattr(vocabulary, "token_logp", careless)
+    failed = failures(monkeypatch, DEVICE, ["free, last block"], ["rloo"])
+    assert "same device" in failed["rloo"]["error"]
+
+
+def test_attention_that_leaks_on_the_device_fails_the_check(monkeypatch):
+    sound = attention.scaled_dot_product_attention
+
+    def leaky(query, key, value, mask=None, is_causal=False):
+        return sound(query, key, value, mask, is_causal=is_causal and query.device == CPU)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", leaky)
+    failed = failures(monkeypatch, DEVICE, ["free, last block"], ["rloo"])
+    assert {"sampling", "gradients", "rloo"} <= set(failed)
+
+
+def test_a_restore_that_loses_adams_averages_fails_the_check(monkeypatch):
+    sound = CosineAdam.load
+    monkeypatch.setattr(CosineAdam, "load", lambda self, state, **_: sound(self, state, False))
+    assert list(failures(monkeypatch, DEVICE, ["counted"], [])) == ["resuming"]
+
+
+@pytest.fixture
+def gpu():
+    """The one that the course would use, so COURSE_DEVICE and the self-test apply."""
+    device = choose_device()
+    return device if device != CPU else pytest.skip("No GPU is in use here.")
+
+
+def test_a_real_gpu_passes_the_check(gpu):
+    found = report.check_device(gpu, small=True, tell=lambda _: None)
+    assert [part for part in found["parts"] if not part["ok"]] == []
 
 
 @pytest.mark.parametrize("name", FREE_ROUTES)
 def test_every_route_trains_in_mixed_precision(gpu, name):
-    world = tiny_free_world("all", device=gpu, mixed=has_bfloat16(torch.device(gpu)))
+    world = tiny_free_world("all", device=gpu, mixed=has_bfloat16(gpu))
     target = EstimatedTarget(world, 0.25, samples=1000, reference_samples=1000)
     teacher = Run(RLOO(32), world).train(progress=False).policy if name == "distill" else None
     run = Run(FREE_ROUTES[name](teacher), world, measured_against=target).train(progress=False)
     assert run.latest.reward > run.history[0].reward + 0.05
-    assert all(weight.device.type == gpu for weight in run.policy.parameters())
-
-
-def test_distances_are_measured_in_float32(gpu):
-    texts = [["ab.", "c", "bbb"]]
-    worlds = tiny_free_world("all"), tiny_free_world("all", device=gpu, mixed=True)
-    with full_precision():
-        here, there = (world.reference.logp(world.encode(["bca"], texts)) for world in worlds)
-    assert torch.allclose(here, there, atol=1e-4)
-
-
-def test_a_run_saved_on_a_gpu_goes_on_on_the_cpu(gpu, tmp_path):
-    first, second = (Run(PPO(8), tiny_gpt2_world(device=d), steps=4) for d in (gpu, "cpu"))
-    first.advance(2)
-    first.save(tmp_path / "run.pt")
-    ends = [run.train().latest for run in (first, second.restore(tmp_path / "run.pt"))]
-    assert ends[0].kl_to_target == pytest.approx(ends[1].kl_to_target, abs=1e-2)
+    assert all(weight.device.type == gpu.type for weight in run.policy.parameters())

@@ -5,17 +5,19 @@ import platform
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
 
+from course_lib import nvidia
 from course_lib.cli.output import print_json, print_table
 from course_lib.errors import InputError
 
 REINSTALL = "Delete .venv and run `python start.py` again (with conda: `conda env update`)."
+ON_COLAB = "Leave it. A Colab edition's first cell installs what its notebook needs."
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Finding:
     status: Literal["ok", "note", "problem"]
     detail: str
     mend: str = ""
+    why: str = ""
 
 
 def run(arguments: Namespace) -> int:
@@ -33,7 +36,11 @@ def run(arguments: Namespace) -> int:
         print_json({"ok": healthy, "checks": [asdict(finding) for finding in findings]})
     else:
         title = "Ready for the course." if healthy else "Something needs mending."
-        print_table(title, ["", "status", "found", "what to do"], map(astuple, findings))
+        rows = (
+            (f.name, f.status, f"{f.detail}, because {f.why}" if f.why else f.detail, f.mend)
+            for f in findings
+        )
+        print_table(title, ["", "status", "found", "what to do"], rows)
     return 0 if healthy else 1
 
 
@@ -49,23 +56,27 @@ def _packages() -> Iterator[Finding]:
         mend = "Run `python start.py`, or see docs/setup.md for conda."
         yield Finding("routes-to-pistar", "problem", "not installed", mend)
         return
+    on_colab = _version("google-colab") is not None
     for needed in (requirement for requirement in requirements if requirement.marker is None):
-        try:
-            version = metadata.version(needed.name)
-        except metadata.PackageNotFoundError:
-            yield Finding(needed.name, "problem", "not installed", REINSTALL)
-            continue
-        if needed.specifier.contains(version, prereleases=True):
+        version = _version(needed.name)
+        found = f"{version}, not {needed.specifier}" if version else "not installed"
+        if version and needed.specifier.contains(version, prereleases=True):
             yield Finding(needed.name, "ok", version)
+        elif on_colab:
+            yield Finding(needed.name, "note", found, ON_COLAB)
         else:
-            yield Finding(needed.name, "problem", f"{version}, not {needed.specifier}", REINSTALL)
+            yield Finding(needed.name, "problem", found, REINSTALL)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _torch_and_models() -> Iterator[Finding]:
     try:
-        import torch
-
-        from course_lib.hardware import budget
         from course_lib.worlds import pretrained, sentiment
 
         cached = {name: pretrained.is_cached(name) for name in pretrained.MEGABYTES}
@@ -73,13 +84,13 @@ def _torch_and_models() -> Iterator[Finding]:
         yield Finding("imports", "problem", f"{type(error).__name__}: {error}", REINSTALL)
         return
     try:
-        plan = budget()
-        yield Finding("device", "ok", f"{plan.device}; {torch.get_num_threads()} CPU threads")
-        yield Finding("budget", "ok", plan.name)
-        if plan.name != "gpu":
-            del cached[pretrained.LARGER_MODEL]
+        machine = list(_machine())
     except InputError as error:
-        yield Finding("device", "problem", str(error), "Change or unset that variable.")
+        machine = [Finding("device", "problem", str(error), "Change or unset that variable.")]
+    yield from machine
+    yield from _unusable_cards()
+    if not any(finding.name == "budget" and finding.detail == "gpu" for finding in machine):
+        del cached[pretrained.LARGER_MODEL]
     for name, present in cached.items():
         if present:
             yield Finding(name, "ok", "in the cache")
@@ -90,6 +101,54 @@ def _torch_and_models() -> Iterator[Finding]:
             mend = f"Only for GPT-2. {fetcher} fetches it ({size} MB)."
             yield Finding(name, "note", "not downloaded", mend)
     yield _cache(sentiment.cache_folder())
+
+
+def _machine() -> Iterator[Finding]:
+    import torch
+
+    from course_lib.hardware import budgets, devices, free_memory
+
+    choice = devices.device_choice()
+    name, why = budgets.budget_choice(choice.device)
+    yield Finding(
+        "device",
+        "note" if choice.is_notable else "ok",
+        f"{choice.device}; {torch.get_num_threads()} CPU threads",
+        "To choose, set COURSE_DEVICE to cpu, mps, cuda or cuda:N.",
+        choice.why,
+    )
+    yield Finding(
+        "budget", "ok", name, "To choose, set COURSE_BUDGET to quick, laptop or gpu.", why
+    )
+
+    if choice.device == devices.CPU or not devices.survey(choice.device).fault:
+        free = free_memory.free_gib(choice.device)
+        needed = devices.NEEDED_GIB["gpu" if name == "gpu" else "laptop"]
+        found = f"{free:.1f} GiB free on {choice.device}"
+        if free >= needed:
+            yield Finding("memory", "ok", found)
+        else:
+            mend = f"Chapter 12 needs {needed:g}. Close other programs and notebooks' kernels."
+            yield Finding("memory", "note", found, mend)
+
+
+def _unusable_cards() -> Iterator[Finding]:
+    import torch
+
+    from course_lib.hardware import devices
+
+    if any(gpu.type == "cuda" and not devices.survey(gpu).fault for gpu in devices.gpus()):
+        return
+    for card in nvidia.cards():
+        if obstacle := nvidia.obstacle(card):
+            why, mend = "", obstacle
+        elif torch.version.cuda is None:
+            why, mend = "this PyTorch was built without CUDA", nvidia.GET_CUDA_BUILD
+        elif not torch.cuda.is_available() and "CUDA_VISIBLE_DEVICES" in os.environ:
+            why, mend = "", "CUDA_VISIBLE_DEVICES is set, and may be hiding it."
+        else:
+            why, mend = "", "The cause is unknown. `course check-gpu` shows any error in full."
+        yield Finding("card", "note", f"PyTorch cannot use the {card.name}", mend, why)
 
 
 def _cache(folder: Path) -> Finding:

@@ -93,7 +93,13 @@ def build_parser() -> Parser:
         help="what they install the course from (default: where this copy came from)",
     )
 
-    command("doctor", "Show versions, the device and the cached models, and what to mend.")
+    command("doctor", "Show versions, the device, the budget and the models, and what to fix.")
+
+    check_gpu = command("check-gpu", "Run every route on the GPU, and compare it with the CPU.")
+    check_gpu.add_argument(
+        "--small", action="store_true", help="tiny models, in place of GPT-2's size"
+    )
+    check_gpu.add_argument("--out", type=Path, metavar="FILE", help="write the JSON to a new file")
     return parser
 
 
@@ -107,7 +113,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", Notice)
             warnings.showwarning = lambda message, *_, **__: _say(f"note: {message}")
             # Imported late: --help stays quick, and doctor runs even if torch is broken.
-            module = importlib.import_module(f"course_lib.cli.{arguments.command}")
+            module = importlib.import_module(
+                f"course_lib.cli.{arguments.command.replace('-', '_')}"
+            )
             return int(module.run(arguments))
     except CourseError as error:
         _say(f"course {arguments.command}: {error}")

@@ -12,7 +12,11 @@ from rich.text import Text
 
 
 def print_json(result: Mapping[str, Any]) -> None:
-    print(json.dumps(_finite(result), indent=2, allow_nan=False))
+    print(as_json(result))
+
+
+def as_json(result: Mapping[str, Any]) -> str:
+    return json.dumps(_finite(result), indent=2, allow_nan=False)
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -4,8 +4,6 @@ import codecs
 import re
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from course_lib.errors import InputError, notify
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx or .ods, and .xls
@@ -16,6 +14,8 @@ _MEND = "Save it as UTF-8, or name its encoding, such as cp1251, to the reader."
 
 def decode(path: Path, data: bytes, encoding: str | None) -> str:
     """UTF-8, or what a byte order mark says, or else Windows-1252 with a notice."""
+    from bs4.dammit import UnicodeDammit  # here, since `course check-gpu` runs without it
+
     if data.startswith(_WORKBOOKS):
         raise InputError(f"{path}: is a workbook or a zip file. Save the sheet as CSV UTF-8.")
     if encoding is not None:

@@ -1,0 +1,77 @@
+"""Sampling, scoring and gradients, for each of a world's four models."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from course_lib.core import Batch
+from course_lib.core.randomness import seeded
+from course_lib.gpu_check.twins import (
+    Gap,
+    Twins,
+    copy_weights,
+    largest_difference,
+    nudged,
+    relative_difference,
+)
+from course_lib.hardware import full_precision
+from course_lib.worlds.untrained import Untrained
+
+FLOAT32, BFLOAT16 = 1e-3, 0.1  # in nats for a log-probability, and of its norm for a gradient
+# The random numbers are the CPU's, but among 50,257 like tokens rounding can tip a draw.
+MOST_TIPPED = 0.3
+
+
+def sampling_gaps(twins: Twins, networks: Untrained) -> Iterator[Gap]:
+    world, cpu_world = twins.world, twins.cpu_world
+    with full_precision():
+        with seeded(1):
+            batch = world.reference.sample(world.prompts, 8)
+        with seeded(1):
+            expected = cpu_world.reference.sample(world.prompts, 8)
+        tipped = (batch.tokens[..., 0] != expected.tokens[..., 0]).double().mean().item()
+        yield Gap("share of first tokens that differ", tipped, MOST_TIPPED)
+
+        batch = batch.take(slice(2))
+        same = cpu_world.encode(world.prompts, world.decode(batch))
+        logp = world.reference.logp(batch)
+        gap = largest_difference(logp, cpu_world.reference.logp(same))
+        yield Gap("log-probabilities of samples", gap, FLOAT32)
+        yield Gap("rewards", largest_difference(world.reward(batch), cpu_world.reward(same)), 1e-4)
+        if not world.is_counted:
+            alone = [
+                networks.logp_alone(prompt, tokens[mask > 0].tolist())
+                for prompt, group, masks in zip(
+                    batch.prompts, batch.tokens, batch.mask, strict=True
+                )
+                for tokens, mask in zip(group, masks, strict=True)
+            ]
+            gap = largest_difference(logp[batch.mask > 0], torch.cat(alone))
+            yield Gap("log-probabilities, against transformers", gap, FLOAT32)
+
+
+def gradient_gaps(twins: Twins) -> Iterator[Gap]:
+    for name in ("policy", "critic", "reward_model"):
+        cpu_model = nudged(getattr(twins.cpu_world, f"new_{name}")())
+        model = getattr(twins.world, f"new_{name}")()
+        copy_weights(cpu_model, model)
+        expected, cpu_gradients = _output_and_gradients(cpu_model, twins.cpu_batch)
+        with full_precision():
+            results = [("float32", FLOAT32, *_output_and_gradients(model, twins.batch))]
+        if twins.mixed:
+            results.append(("bfloat16", BFLOAT16, *_output_and_gradients(model, twins.batch)))
+        for precision, allowed, output, gradients in results:
+            whose = f"{name.replace('_', ' ')}'s"
+            gap = largest_difference(output, expected)
+            yield Gap(f"{whose} output in {precision}", gap, allowed)
+            gap = relative_difference(gradients, cpu_gradients)
+            yield Gap(f"{whose} gradient in {precision}", gap, allowed)
+
+
+@torch.enable_grad()
+def _output_and_gradients(model: Any, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+    output = getattr(model, "logp", model)(batch)
+    gradients = torch.autograd.grad(output.sum(), list(model.parameters()), materialize_grads=True)
+    return output.detach(), [gradient.cpu() for gradient in gradients]
