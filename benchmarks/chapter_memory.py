@@ -82,7 +82,8 @@ def cut_short(stack: contextlib.ExitStack, counting: Counting) -> None:
 
     def short_begin(run: Run, *arguments: Any, **options: Any) -> None:
         planned[id(run)] = options.get("steps") or STEPS
-        begin(run, *arguments, **options | {"steps": STEPS})
+        options["steps"] = STEPS
+        begin(run, *arguments, **options)
 
     def weighted_advance(run: Run, *arguments: Any) -> None:
         with counting.weighted(planned[id(run)] / STEPS):

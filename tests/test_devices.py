@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from course_lib import nvidia
 from course_lib.errors import InputError, Notice
-from course_lib.hardware import budget, budgets, devices, free_memory, self_test
+from course_lib.hardware import budget, budgets, devices, free_memory, kernel, self_test
 from course_lib.hardware.devices import CPU, Survey
 from tools.mock_gpu import DEVICE, MockGPU, mock_gpu
 
@@ -32,6 +32,7 @@ def pretend(patch, found, **variables):
     for module in (devices, budgets):
         patch.setattr(module, "survey", (surveys | {CPU: TWO_CORES}).__getitem__)
     patch.setattr(free_memory, "free_gib", lambda device: devices.survey(device).free_gib)
+    patch.setattr(kernel, "_gpus", set())
     for name in ("COURSE_DEVICE", "COURSE_BUDGET"):
         patch.setenv(name, variables.get(name, ""))
     devices._notify_once.cache_clear()
@@ -100,6 +101,23 @@ def test_a_bad_setting_is_named(monkeypatch, variables, message):
     pretend(monkeypatch, {}, **variables)
     with pytest.raises(InputError, match=message):
         budget()
+
+
+def test_a_card_whose_driver_fails_on_any_question_is_a_fault_and_no_crash(monkeypatch):
+    monkeypatch.setattr(devices, "fault_of", lambda *_: "it raised")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", no_kernel)
+    assert devices.survey.__wrapped__(torch.device("cuda:0")).fault == "it raised"
+
+
+def test_after_a_cell_only_the_chosen_gpu_hands_its_cache_back(monkeypatch):
+    emptied = []
+    for module in (torch.cuda, torch.mps):
+        monkeypatch.setattr(module, "empty_cache", lambda module=module: emptied.append(module))
+    for asked in ("cpu", ""):
+        pretend(monkeypatch, {"mps": MAC_8GB}, COURSE_DEVICE=asked)
+        budget()
+        kernel._tidy(None)
+    assert emptied == [torch.mps]
 
 
 def test_a_mac_is_never_given_bfloat16():

@@ -38,7 +38,7 @@ class OnDevice(Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise RuntimeError("A tensor of the mock GPU was used outside `mock_gpu()`.")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

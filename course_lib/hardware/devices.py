@@ -12,6 +12,7 @@ import torch
 
 from course_lib.errors import InputError, notify
 from course_lib.hardware.free_memory import free_gib
+from course_lib.hardware.kernel import empty_cache_after_cells
 from course_lib.hardware.self_test import fault_of, teraflops
 
 # Whatever a route sees is here, so routes need no notion of a device and may use float64.
@@ -33,11 +34,13 @@ class Survey:
 
 @functools.cache  # once, or the budget would shrink as its own models fill the memory
 def survey(device: torch.device) -> Survey:
-    lowest = torch.bfloat16 if has_bfloat16(device) else torch.float32
-    if device != CPU:
-        for precision in dict.fromkeys((torch.float32, lowest)):
-            if fault := fault_of(device, precision):
-                return Survey(fault, 0.0, 0.0)
+    lowest = torch.float32
+    fault = "" if device == CPU else fault_of(device, lowest)
+    if not fault and has_bfloat16(device):  # second, since a broken driver cannot even be asked
+        lowest = torch.bfloat16
+        fault = fault_of(device, lowest)
+    if fault:
+        return Survey(fault, 0.0, 0.0)
     free = free_gib(device)
     try:
         return Survey("", free, teraflops(device, lowest))
@@ -110,6 +113,8 @@ def choose_device() -> torch.device:
     choice = device_choice()
     if choice.is_notable:
         _notify_once(f"The networks run on {choice.device}: {choice.why}.")
+    if choice.device != CPU:
+        empty_cache_after_cells(choice.device)
     return choice.device
 
 

@@ -3,6 +3,7 @@
 It remembers the last value of every cell, and every variable on the way to the last error.
 """
 
+import contextlib
 import re
 import sys
 import weakref
@@ -10,15 +11,24 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+import torch
+
 from course_lib.errors import CourseError
 
 _LIBRARY = Path(__file__).parent.parent
 _large: weakref.WeakSet[Any] = weakref.WeakSet()
+_gpus: set[torch.device] = set()
 
 
 def remember_weakly(large: object) -> None:
     """`Out` will refer to it without keeping it alive."""
     _large.add(large)
+    tidy_after_cells()
+
+
+def empty_cache_after_cells(gpu: torch.device) -> None:
+    """PyTorch keeps a GPU's freed memory for itself, where no other notebook can have it."""
+    _gpus.add(gpu)
     tidy_after_cells()
 
 
@@ -40,6 +50,9 @@ def _tidy(cell: Any) -> None:
         error.__cause__ = error.__context__ = None
     if _large and (shell := _shell()) is not None:
         _weaken_history(shell)
+    for gpu in _gpus:
+        with contextlib.suppress(RuntimeError):  # a broken GPU has said so in the cell already
+            torch.get_device_module(gpu).empty_cache()
 
 
 def _cut(trace: TracebackType | None) -> bool:

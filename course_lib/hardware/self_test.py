@@ -1,5 +1,6 @@
 """A device against the CPU, on the operations that the course's networks are made of."""
 
+import functools
 import math
 import time
 
@@ -28,11 +29,12 @@ def fault_of(device: torch.device, precision: torch.dtype) -> str:
         with torch.device("cpu"):
             generator = torch.Generator().manual_seed(0)
             ids = torch.randint(WORDS, (LINES, LENGTH), generator=generator)
+            normal = functools.partial(torch.randn, generator=generator, dtype=torch.float32)
             shapes = ((WORDS, WIDTH), (3 * WIDTH, WIDTH), (WIDTH, WIDTH))
-            weights = [torch.randn(shape, generator=generator) / WIDTH**0.5 for shape in shapes]
+            weights = [normal(shape) / WIDTH**0.5 for shape in shapes]
             _check_masking(ids, weights, device, precision)
             _check_training(ids, weights, device, precision)
-            _check_sampling(torch.randn(64, WORDS, generator=generator), device)
+            _check_sampling(normal(64, WORDS), device)
     except _Fault as fault:
         return f"{fault} in {str(precision).removeprefix('torch.')}"
     except Exception as error:  # a missing kernel or a broken driver fails in many ways
@@ -103,7 +105,7 @@ def _adam_step(gradient: Tensor) -> Tensor:
 
 def _check_sampling(logits: Tensor, device: torch.device) -> None:
     """Each token must be the one whose share of the running total holds the uniform number."""
-    uniform = torch.linspace(0.01, 0.99, len(logits))[:, None]
+    uniform = torch.linspace(0.01, 0.99, len(logits), dtype=logits.dtype)[:, None]
     running = logits.to(device).softmax(-1).cumsum(-1)
     drawn = (running <= uniform.to(device)).sum(-1, keepdim=True).cpu().clamp_max(WORDS - 1)
     edges = functional.pad(logits.double().softmax(-1).cumsum(-1), (1, 0))
