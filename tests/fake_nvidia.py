@@ -12,10 +12,11 @@ def nvidia_smi_runs(source, folder, monkeypatch):
     folder = folder / "driver"
     folder.mkdir(exist_ok=True)
     (folder / "smi.py").write_text(source)
-    command = f'"{sys.executable}" -I -S "{folder / "smi.py"}"'
+    monkeypatch.setenv("FAKE_SMI_PYTHON", sys.executable)  # a batch file cannot spell every path
     if os.name == "nt":
-        (folder / "nvidia-smi.bat").write_text(f"@{command} %*", encoding="oem")
+        (folder / "nvidia-smi.bat").write_text('@"%FAKE_SMI_PYTHON%" -I -S "%~dp0smi.py" %*')
     else:
+        command = f'"$FAKE_SMI_PYTHON" -I -S "{folder / "smi.py"}"'
         (folder / "nvidia-smi").write_text(f'#!/bin/sh\nexec {command} "$@"')
         (folder / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
