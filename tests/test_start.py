@@ -215,13 +215,18 @@ def test_a_path_that_windows_refuses_later_gets_the_same_advice(environment, cap
 
 
 @pytest.mark.parametrize("pip_runs", [False, True])
-def test_a_folder_with_accents_is_found_in_any_code_page(pip_runs, installed):
+def test_a_folder_with_accents_is_found_in_any_code_page(pip_runs, installed, monkeypatch):
     packages = sysconfig.get_path("purelib", "venv", {"base": str(installed.folder)})
     path_file = Path(packages, "_editable_impl_routes_to_pistar.pth")
-    path_file.write_text(str(installed.root), encoding="utf-8")
+
+    def write_as_pip_does(*_):
+        path_file.write_text(str(installed.root), encoding="utf-8")
+
     if pip_runs:
+        monkeypatch.setattr(pip, "say", write_as_pip_does)
         pip.install(installed, ["-e", "."])
     else:
+        write_as_pip_does()
         steps.set_up(installed, "")
     assert path_file.read_bytes().isascii()
     listed = subprocess.check_output([installed.python, "-c", "import sys; print(ascii(sys.path))"])
