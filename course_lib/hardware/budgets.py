@@ -10,9 +10,8 @@ from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU, NEEDED_GIB, choose_device, survey
 
 NAMES = ("quick", "laptop", "gpu")
-# Chapter 12 at the gpu budget, in the ten minutes that `laptop` takes on two cores, if it reaches
-# 40% of the measured rate as the CPU does. docs/machines.md has the count of its work.
-NEEDED_TERAFLOPS = 15.0
+# Enough to finish chapter 12 sooner than `laptop` does on two cores. docs/machines.md has the sum.
+NEEDED_TERAFLOPS = 20.0
 Choice = TypeVar("Choice")
 
 
