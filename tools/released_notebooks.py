@@ -5,27 +5,20 @@ python -m tools.released_notebooks [PYTEST ARGS]
 It needs the git history, and is not part of CI. The budget is `quick` unless COURSE_BUDGET is set.
 """
 
-import io
 import os
 import subprocess
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 
 from tools import ROOT
-
-RELEASES = ("79924c2",)
+from tools.releases import check_out, releases
 
 
 def main(pytest_arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for release in RELEASES:
-            archive = ["git", "archive", "--format=zip", release]
-            files = subprocess.check_output(
-                [*archive, "notebooks", "solutions", "examples"], cwd=ROOT
-            )
-            zipfile.ZipFile(io.BytesIO(files)).extractall(Path(scratch, release))
+        for release in releases():
+            check_out(release, Path(scratch, release), "notebooks", "solutions", "examples")
         command = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", "--rootdir", scratch]
         command += [
             "-o",
