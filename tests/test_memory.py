@@ -1,6 +1,7 @@
 """Memory is counted, given back, and explained when it runs out."""
 
 import gc
+import mmap
 import sys
 import weakref
 
@@ -88,6 +89,19 @@ def test_a_containers_limit_is_met_with_a_message_before_the_kill(make, tmp_path
         run.train(progress=False)
     (tmp_path / "memory.max").write_text("max\n")
     assert run.train(progress=False).done
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux kills a process for its memory.")
+def test_chunks_stop_while_the_next_one_would_still_fit(monkeypatch):
+    kept = []
+    monkeypatch.setattr(free_memory, "RESERVE_GIB", 0)
+    monkeypatch.setattr(free_memory, "free_gib", lambda _: (4.5 - len(kept)) / 16)
+    monkeypatch.setattr(free_memory.psutil, "swap_memory", lambda: type("Swap", (), {"free": 0}))
+    with pytest.raises(MemoryError):
+        for _ in free_memory.while_there_is_room(range(8), torch.device("cpu")):
+            kept.append(mmap.mmap(-1, 2**26))  # new pages, where malloc might reuse old ones
+            kept[-1].write(b"x" * 2**26)
+    assert len(kept) in (2, 3)
 
 
 @pytest.mark.parametrize("make", [tiny_free_world, tiny_gpt2_world])

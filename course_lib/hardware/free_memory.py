@@ -2,13 +2,16 @@
 
 import contextlib
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
 
 CGROUP = Path("/sys/fs/cgroup")
 RESERVE_GIB = 0.25
+Chunk = TypeVar("Chunk")
 
 
 def free_gib(device: torch.device) -> float:
@@ -20,7 +23,7 @@ def free_gib(device: torch.device) -> float:
     return free / 2**30
 
 
-def require_room(device: torch.device, size: int = 0) -> None:
+def require_room(device: torch.device, size: float) -> None:
     """Raise MemoryError unless `size` more bytes fit.
 
     A GPU and Windows refuse what they do not have, and macOS swaps. Linux grants it, and later
@@ -31,6 +34,19 @@ def require_room(device: torch.device, size: int = 0) -> None:
     needed = size / 2**30 + RESERVE_GIB
     if (free := free_gib(device)) < needed and free + psutil.swap_memory().free / 2**30 < needed:
         raise MemoryError
+
+
+def while_there_is_room(chunks: Iterable[Chunk], device: torch.device) -> Iterator[Chunk]:
+    """Each chunk, if there is room for twice the most that an earlier one kept.
+
+    Once for itself, and once for what it and the backward pass need only for a moment.
+    """
+    process, most = psutil.Process(), 0
+    for chunk in chunks:
+        require_room(device, 2 * most)
+        before = process.memory_info().rss
+        yield chunk
+        most = max(most, process.memory_info().rss - before)
 
 
 def _room_in_container() -> float:

@@ -4,6 +4,7 @@ It remembers the last value of every cell, and every variable on the way to the 
 """
 
 import contextlib
+import ctypes
 import re
 import sys
 import weakref
@@ -50,6 +51,12 @@ def _tidy(cell: Any) -> None:
         error.__cause__ = error.__context__ = None
     if _large and (shell := _shell()) is not None:
         _weaken_history(shell)
+    _hand_back_freed_memory()
+
+
+def _hand_back_freed_memory() -> None:
+    if sys.platform == "linux":  # glibc keeps it too; other C libraries have no such call
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
     for gpu in _gpus:
         with contextlib.suppress(RuntimeError):  # a broken GPU has said so in the cell already
             torch.get_device_module(gpu).empty_cache()

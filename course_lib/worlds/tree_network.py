@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from course_lib.hardware.devices import CPU
-from course_lib.hardware.free_memory import require_room
+from course_lib.hardware.free_memory import while_there_is_room
 from course_lib.hardware.padding import padded
 from course_lib.worlds.network.attention import Attend, by_mask
 from course_lib.worlds.network.body import Body, Hidden
@@ -54,8 +54,7 @@ class FrozenTrunk:
     def _run(self, compute: Callable[[Nodes, Attend], Hidden], nodes: Nodes) -> Hidden:
         """Only `nodes` and their ancestors are computed."""
         outputs, device = [], self.body.device
-        for chunk in nodes.split(CHUNK):
-            require_room(device)
+        for chunk in while_there_is_room(nodes.split(CHUNK), device):
             needed, renumbered = self._lines[chunk].unique(return_inverse=True)
             places = padded(needed, device)  # no place looks at the repeats
             visible = torch.zeros((len(places),) * 2, dtype=torch.bool, device=CPU)

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from course_lib.hardware.devices import CPU
-from course_lib.hardware.free_memory import require_room
+from course_lib.hardware.free_memory import while_there_is_room
 from course_lib.hardware.padding import padded, pads, rounded_up
 from course_lib.worlds.free.batch import Pool
 from course_lib.worlds.network.body import Body, Hidden
@@ -24,11 +24,8 @@ MOST_TRUNK_NUMBERS = 2**26  # 256 MiB; a larger pool's trunk is computed at each
 def in_chunks(
     compute: Callable[[Responses], Tensor], body: Body, pool: Pool, responses: Responses
 ) -> Tensor:
-    parts = []
-    for chunk in responses.split(chunk_size(body, pool)):
-        require_room(body.device)
-        parts.append(compute(chunk))
-    return torch.cat(parts)
+    chunks = while_there_is_room(responses.split(chunk_size(body, pool)), body.device)
+    return torch.cat([compute(chunk) for chunk in chunks])
 
 
 def read_in_chunks(

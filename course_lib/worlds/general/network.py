@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from course_lib.core.settings import check_count
 from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU
+from course_lib.hardware.free_memory import require_room, while_there_is_room
 from course_lib.worlds.network.body import TrainedBlocks
 
 Context = tuple[int, ...]
@@ -37,6 +38,7 @@ class Network:
 
     def trainable(self) -> "Network":
         frozen = (w for name, w in self.model.named_parameters() if name not in self._top)
+        require_room(self.device, sum(self.model.get_parameter(name).nbytes for name in self._top))
         twin = copy.deepcopy(self, {id(shared): shared for shared in (self.config, *frozen)})
         for name, weight in twin.model.named_parameters():
             weight.requires_grad_(name in self._top)
@@ -87,7 +89,7 @@ class Network:
             line_of[context] = len(lines) - 1
         line, step = torch.tensor([(line_of[c], len(c) - 1) for c in contexts], device=CPU).T
         size, parts, places = max(1, PLACES_AT_ONCE // max(map(len, lines))), [], []
-        for first in range(0, len(lines), size):
+        for first in while_there_is_room(range(0, len(lines), size), self.device):
             ids = pad_sequence(
                 [torch.tensor(row, device=CPU) for row in lines[first : first + size]],
                 batch_first=True,
