@@ -124,6 +124,8 @@ def _machine() -> Iterator[Finding]:
     if choice.device == devices.CPU or not devices.survey(choice.device).fault:
         free = free_memory.free_gib(choice.device)
         needed = devices.NEEDED_GIB["gpu" if name == "gpu" else "laptop"]
+        if choice.device.type != "cuda":
+            needed += 1  # Python and its libraries are in the same memory
         found = f"{free:.1f} GiB free on {choice.device}"
         if free >= needed:
             yield Finding("memory", "ok", found)
