@@ -8,6 +8,7 @@ from pytest import approx
 
 from course_lib.core import Route
 from course_lib.errors import InputError
+from course_lib.maths import leave_one_out
 from course_lib.routes import DPO, PPO, RLOO, Reinforce, Rejection
 from course_lib.training import Run
 from tests.small_worlds import uneven_world
@@ -40,20 +41,20 @@ def test_a_restored_run_is_the_run_it_would_have_been(tmp_path, world, route):
 
 
 def test_autosave_keeps_the_step_at_which_ctrl_c_came(tmp_path, toy):
-    class Interrupted(RLOO):
-        name, steps_made = "rloo", 0
+    steps_made = []
 
-        def step(self, policy, problem):
-            self.steps_made += 1
-            if self.steps_made == 7:
-                signal.raise_signal(signal.SIGINT)
-            yield from super().step(policy, problem)
+    def interrupting(reward):
+        steps_made.append(1)
+        if len(steps_made) == 7:
+            signal.raise_signal(signal.SIGINT)
+        return leave_one_out(reward)
 
+    route = RLOO(advantage=interrupting)
     path, settings = tmp_path / "new" / "run.pt", {"steps": 20, "checkpoints": 4}
     with pytest.raises(KeyboardInterrupt):
-        Run(Interrupted(), toy, **settings).train(autosave=path)
-    assert Run(RLOO(), toy, **settings).restore(path).step == 7
-    resumed = Run(RLOO(), toy, **settings).train(autosave=path)
+        Run(route, toy, **settings).train(autosave=path)
+    assert Run(route, toy, **settings).restore(path).step == 7
+    resumed = Run(route, toy, **settings).train(autosave=path)
     assert resumed.latest.kl_to_target == Run(RLOO(), toy, **settings).train().latest.kl_to_target
     assert [file.name for file in path.parent.iterdir()] == ["run.pt"]
 

@@ -1,6 +1,6 @@
 """What the training loop and the exact tools ask of a world."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -56,6 +56,10 @@ class World(Protocol):
 
     @property
     def enumeration(self) -> Enumeration: ...
+
+    @property
+    def settings(self) -> Mapping[str, object]:
+        """What else decides which responses there are. A saved run is held to it."""
 
     def new_policy(self) -> TrainablePolicy:
         """A trainable copy of the reference."""

@@ -24,6 +24,7 @@ from course_lib.hardware.memory import TO_LOWER, explaining_memory
 from course_lib.training import saved_run
 from course_lib.training.checkpoint import Checkpoint, checkpoint_of
 from course_lib.training.diagnosis import likely_cause
+from course_lib.training.fingerprints import Fingerprints, fingerprints_of
 from course_lib.training.interrupts import deferred_interrupt
 from course_lib.training.meter import Meter
 from course_lib.training.optimiser import CosineAdam
@@ -103,6 +104,7 @@ class Run:
             new_critic=world.new_critic,
         )
         self.route, self._route_settings = copy.copy(route), saved_run.route_settings(route)
+        self._given_route = copy.copy(route)
         remember_weakly(self)
         with self._at_work("the world's trained_blocks"):
             self.policy = world.new_policy()
@@ -184,6 +186,7 @@ class Run:
         """Write all that `restore` needs. It replaces only an earlier save of the same run."""
         state = {
             "settings": self._settings(),
+            "fingerprints": self._fingerprints,
             "step": self.step,
             "tensors": [tensor.detach().cpu() for tensor in self._optimiser.state],
             "route": saved_run.route_state(self.route),
@@ -195,7 +198,7 @@ class Run:
 
     def restore(self, path: str | Path) -> Self:
         """Become the run that was saved there, which had the same route, world and settings."""
-        saved = saved_run.read_run(Path(path), self._settings())
+        saved = saved_run.read_run(Path(path), self._settings(), self._fingerprints)
         with explaining_memory("the memory that other work holds"):
             self._optimiser.load(saved["tensors"], with_averages=0 < saved["step"] < self.steps)
         vars(self.route).update(saved["route"])
@@ -203,6 +206,10 @@ class Run:
         self._meter.samples, self._meter.reward_calls, self._seconds = saved["spent"]
         self.history = [checkpoint_of(fields) for fields in saved["history"]]
         return self
+
+    @cached_property
+    def _fingerprints(self) -> Fingerprints:
+        return fingerprints_of(self._given_route, self.world, self.measured_against)
 
     def _settings(self) -> dict[str, Any]:
         return {

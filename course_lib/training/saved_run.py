@@ -14,15 +14,17 @@ from torch import Tensor
 from course_lib.core import Route
 from course_lib.errors import InputError
 from course_lib.files import replacing
+from course_lib.training.fingerprints import Fingerprints, differences
 
 KIND, FORMAT = "routes-to-pistar run", 1
 START_REWARD = "the reference's reward"  # stands for the world, which is not saved
+ON_A_TABLE, ON_A_NETWORK = 1e-6, 1e-3  # how far rounding may move a reward or a log-probability
 _PLAIN = (bool, int, float, str, type(None))
 _PARTS = ("settings", "step", "tensors", "route", "random_state", "spent", "history")
 
 
 def route_settings(route: Route) -> dict[str, Any]:
-    """Of a route that has not been prepared. A function is known by its name alone."""
+    """Of a route that has not been prepared. Its fingerprints have the rest."""
     arguments, settings = inspect.signature(type(route)).parameters, {}
     for name, value in vars(route).items():
         if name in arguments and type(value) in _PLAIN:
@@ -51,28 +53,33 @@ def _argument_names(route: Route) -> set[str]:
 
 
 def write_run(path: Path, state: Mapping[str, Any]) -> None:
-    _check_replaceable(path, state["settings"], state["step"])
+    _check_replaceable(path, state)
     with replacing(path) as partial, partial.open("wb") as file:
-        torch.save({"kind": KIND, "format": FORMAT, **state}, file)
+        try:
+            torch.save({"kind": KIND, "format": FORMAT, **state}, file)
+        except RuntimeError as error:  # torch hides a failed write behind a failure to close
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
-def _check_replaceable(path: Path, settings: Mapping[str, Any], step: int) -> None:
+def _check_replaceable(path: Path, state: Mapping[str, Any]) -> None:
     """A save may replace only an earlier save of the same run."""
     if not path.exists():
         return
     try:
-        saved_step = read_run(path, settings)["step"]
+        saved_step = read_run(path, state["settings"], state["fingerprints"])["step"]
     except InputError as error:
         raise InputError(f"{error} It was left as it is: save under another name.") from None
-    if saved_step > step:
+    if saved_step > (step := state["step"]):
         raise InputError(
             f"{path}: holds this run at step {saved_step:,}, which is past step {step:,}. "
             "Restore it to go on from there, or save under another name."
         )
 
 
-def read_run(path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved state, if it is whole and was saved with these settings."""
+def read_run(path: Path, settings: Mapping[str, Any], fingerprints: Fingerprints) -> dict[str, Any]:
+    """The saved state, if it is whole and was saved from the same run."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load does not look at the checksums
@@ -93,6 +100,13 @@ def read_run(path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(
                 f"{path}: was saved from another run, with {name} = {_short(theirs)} where this "
                 f"one has {_short(settings.get(name))}."
+            )
+    if "fingerprints" in saved:  # the first release's saves have none
+        on_a_table = saved["tensors"][0].dtype == torch.float64
+        tolerance = ON_A_TABLE if on_a_table else ON_A_NETWORK
+        if others := list(differences(saved["fingerprints"], fingerprints, tolerance)):
+            raise InputError(
+                f"{path}: was saved from another run. It differs in {'; '.join(others)}."
             )
     return dict(saved)
 

@@ -26,10 +26,12 @@ def text_reward(
         return torch.tensor(values, dtype=torch.float64, device=CPU)
 
     if not world.is_counted:
-        return Reward(
-            lambda batch: torch.stack(list(map(scores, batch.prompts, world.decode(batch)))),
-            upper_bound,
-        )
+
+        def score(batch: Batch) -> Tensor:
+            return torch.stack(list(map(scores, batch.prompts, world.decode(batch))))
+
+        score.__wrapped__ = function  # type: ignore[attr-defined]  # a saved run is held to it
+        return Reward(score, upper_bound)
     rows = list(map(scores, world.prompts, world.enumeration.responses))
     table, row_of = (
         pad_sequence(rows, batch_first=True),

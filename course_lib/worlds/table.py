@@ -114,6 +114,10 @@ class TableWorld:
             upper_bound=rewards[possible].max().item(),
         )
 
+    @property
+    def settings(self) -> Mapping[str, object]:
+        return {}
+
     def new_policy(self) -> TrainablePolicy:
         return TablePolicy(self._tree, self._logits)
 

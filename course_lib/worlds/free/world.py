@@ -1,7 +1,7 @@
 """Free text: any token may follow any other, so π* exists but cannot be written down."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
@@ -76,6 +76,13 @@ class FreeWorld:
             return torch.tensor(scores, dtype=torch.float64, device=CPU).view(-1, batch.group)
 
         self.reward = Reward(reward, upper_bound=1.0)
+
+    @property
+    def settings(self) -> Mapping[str, object]:
+        return {
+            "max_tokens": self.language.max_tokens,
+            "the tokens that end a response (one_sentence)": self.language.ends,
+        }
 
     def new_policy(self) -> TrainablePolicy:
         return self._kinds.policy(self.language, self._body.trainable())

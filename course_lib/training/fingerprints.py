@@ -1,0 +1,91 @@
+"""What tells one run from another with the same settings: its world, its data and its code.
+
+Each fingerprint has the name that a refusal will use. It is a digest where the thing is exact, and
+a tensor where another machine may round it otherwise.
+"""
+
+import inspect
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from course_lib.core import Batch, Comparisons, Enumeration, Policy, Route, World
+from course_lib.core.problem import LearnedReward
+from course_lib.errors import notify
+from course_lib.exact import EstimatedTarget, Target
+from course_lib.hardware import full_precision
+from course_lib.training.code_digest import attributes_read, digest, methods_of
+
+Fingerprints = Mapping[str, Any]
+PYTHON = "{}.{}".format(*sys.version_info)
+
+
+@torch.no_grad()
+def fingerprints_of(
+    route: Route, world: World, yardstick: Target | EstimatedTarget
+) -> Fingerprints:
+    """`route` has not been prepared."""
+    data: dict[str, str | Tensor] = {}
+    code = {"the route's code": digest([methods_of(type(route)), vars(route).get("step")])}
+    with full_precision():
+        if world.is_counted:
+            probe = world.enumeration.batch
+            data["the responses, or their order"] = digest(world.enumeration.responses)
+        else:
+            probe = world.encode(world.prompts, [[""]] * len(world.prompts))
+            data |= {name: digest(value) for name, value in world.settings.items()}
+        data["the reference"] = _logp(world.reference, probe)
+        if world.is_counted or isinstance(world.reward, LearnedReward):
+            data["the rewards"] = world.reward(probe).detach().double()
+        if not world.is_counted:
+            code["the reward function"] = digest(world.reward)
+        data["the reward's upper_bound"] = _bound(world)
+        data["measured_against"] = (
+            yardstick.logp if isinstance(yardstick, Target) else digest(yardstick.beta)
+        )
+        arguments = inspect.signature(type(route)).parameters
+        for name, value in attributes_read(route).items():
+            label = f"the route's {name}"
+            if hasattr(value, "logp") and hasattr(value, "sample"):
+                data[label] = _logp(value, probe)
+            elif isinstance(value, Batch | Comparisons):
+                data[label] = digest(value)
+            elif name in arguments and value is arguments[name].default:
+                data[label] = "the default"  # which a later release may write otherwise
+            elif not isinstance(value, Enumeration):
+                code[label] = digest(value)
+    return {"python": PYTHON, "data": data, "code": code}
+
+
+def differences(saved: Fingerprints, mine: Fingerprints, tolerance: float) -> Iterator[str]:
+    """Over the saved names, so that a setting added to a route later locks no file out."""
+    parts = ("data", "code") if saved["python"] == mine["python"] else ("data",)
+    if "code" not in parts:
+        notify(
+            f"The run was saved under Python {saved['python']}, whose compiled code differs. Your "
+            "functions could be compared with it only by name."
+        )
+    known = {**mine["data"], **mine["code"]}
+    for part in parts:
+        for name, theirs in saved[part].items():
+            if not _same(known.get(name), theirs, tolerance):
+                yield name
+
+
+def _same(mine: Any, theirs: Any, tolerance: float) -> bool:
+    if isinstance(mine, Tensor) and isinstance(theirs, Tensor):
+        return mine.shape == theirs.shape and torch.allclose(mine, theirs, tolerance, tolerance)
+    return type(mine) is type(theirs) and bool(mine == theirs)
+
+
+def _bound(world: World) -> Tensor:
+    bound = world.reward.upper_bound
+    return torch.tensor(math.inf if bound is None else bound, dtype=torch.float64)
+
+
+def _logp(policy: Policy, probe: Batch) -> Tensor:
+    return policy.logp(probe).sum(-1).double()
