@@ -16,6 +16,7 @@ import pytest
 from course_lib.cli.main import main
 from course_lib.errors import InputError, Notice
 from course_lib.grading import notebook_file, submission, supervisor
+from course_lib.grading.archives import Scratch
 from course_lib.grading.exercises import BY_NAME, BY_NOTEBOOK
 from tests.conftest import ROOT
 from tools import committed, stubs
@@ -32,6 +33,10 @@ def exercises(tmp_path):
 def grade(capsys, *arguments):
     status = main(["grade", "--json", *map(str, arguments)])
     return status, json.loads(capsys.readouterr().out)["results"]
+
+
+def opened(path):
+    return submission.open_submission(path, Scratch(path))
 
 
 def answer(path, source, name="chance_right"):
@@ -131,8 +136,8 @@ def test_a_folder_of_submissions_however_they_were_handed_in(capsys, tmp_path):
     printed = capsys.readouterr()
     first = [r for r in json.loads(printed.out)["results"] if r["function"] == "chance_right"]
     statuses = {Path(r["submission"]).name: r["status"] for r in first}
-    assert statuses == {"ada": "pass", "bob.ipynb": "pass", "empty": "error", "torn.ipynb": "error"}
-    assert "eve.zip" in printed.err
+    unread = dict.fromkeys(("empty", "eve.zip", "torn.ipynb"), "error")
+    assert statuses == {"ada": "pass", "bob.ipynb": "pass"} | unread
 
 
 def test_progress_is_shown_by_chapter_with_what_to_mend(capsys, exercises):
@@ -175,19 +180,20 @@ def test_a_class_goes_into_one_csv_with_names_kept_as_text(capsys, tmp_path, mon
 
 def test_a_renamed_notebook_is_recognised(exercises):
     renamed = (exercises / FIRST).rename(exercises / "mine.ipynb")
-    assert submission.open_submission(exercises).notebooks["00_start_here"] == renamed
+    assert opened(exercises).notebooks["00_start_here"] == renamed
 
 
 def test_an_answered_copy_is_preferred_to_a_blank_one(exercises):
     copy = shutil.copy(exercises / FIRST, exercises / "00_start_here (1).ipynb")
     answer(copy, "def chance_right(p, beta): return p")
-    with pytest.warns(Notice, match="was not graded"):
-        assert submission.open_submission(exercises).notebooks["00_start_here"] == copy
+    found = opened(exercises)
+    assert found.notebooks["00_start_here"] == copy
+    assert found.passed_over["00_start_here"] == [exercises / FIRST]
 
 
 def test_a_chapter_handed_in_by_mistake_is_pointed_out():
     with pytest.warns(Notice, match="Is it the chapter"):
-        submission.open_submission(ROOT / "notebooks/08_dpo.ipynb")
+        opened(ROOT / "notebooks/08_dpo.ipynb")
 
 
 def test_generating_renews_stale_stubs_and_never_overwrites_an_edited_one(tmp_path, exercises):

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from course_lib.cli.output import print_table
+from course_lib.cli.output import print_table, printable
+from course_lib.grading.marks import ONLY_COPY
 
 Row = dict[str, Any]
 _SIGNS = {"pass": "✓", "fail": "✗", "error": "!", "todo": "○"}
@@ -24,6 +25,9 @@ def print_progress(rows: Sequence[Row]) -> None:
             for chapter, own in _grouped(rows, "exercise").items()
         ),
     )
+    for file, why in dict.fromkeys((row["file"], row["why"]) for row in rows):
+        if file and why != ONLY_COPY:
+            print(printable(f"{file} was marked. {why}"))
     wrong = [row for row in rows if row["status"] in ("fail", "error")]
     if wrong:
         print_table(

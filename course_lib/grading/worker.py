@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import course_lib.grading
-from course_lib.errors import summarised
+from course_lib.grading.cells import GradingShell
 from course_lib.grading.exercise import Exercise, Result
 from course_lib.grading.exercises import BY_NOTEBOOK
 from course_lib.grading.judge import judge
@@ -27,7 +26,7 @@ def run_job(job: Mapping[str, Any], report: Report) -> None:
     for name in course_lib.grading.__all__:
         setattr(course_lib.grading, name, lambda *_, **__: None)
     config = Config(HistoryManager={"enabled": False}, InteractiveShell={"xmode": "Minimal"})
-    shell, lost = InteractiveShell.instance(config=config), job["lost"]
+    shell, lost = GradingShell.instance(config=config), job["lost"]
     for notebook in job["notebooks"]:
         name, failures = notebook["name"], {}
         _start_afresh(shell, notebook["folder"])
@@ -37,9 +36,8 @@ def run_job(job: Mapping[str, Any], report: Report) -> None:
                 failures[cell] = lost[step]
                 continue
             report({"step": step})
-            ran = shell.run_cell(cell)
-            if error := ran.error_before_exec or ran.error_in_exec:
-                failures[cell] = summarised(error)
+            if failure := shell.run_answer_cell(cell):
+                failures[cell] = failure
         for exercise in BY_NOTEBOOK[name]:
             if exercise.name in lost:
                 report(
@@ -50,7 +48,7 @@ def run_job(job: Mapping[str, Any], report: Report) -> None:
                 report(asdict(_grade(exercise, shell.user_ns.get(exercise.name), failures)))
 
 
-def _start_afresh(shell: InteractiveShell, folder: str) -> None:
+def _start_afresh(shell: GradingShell, folder: str) -> None:
     """As in Jupyter, a notebook has names of its own, and may import what lies beside it."""
     shell.reset(new_session=False)
     torch.set_default_dtype(torch.float32)
