@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -56,6 +57,7 @@ def build_parser() -> Parser:
     read = command("read", "Show how a file of preference pairs or prompts is read.")
     read.add_argument("file", type=Path, metavar="FILE")
     read.add_argument("--prompts", action="store_true", help="it holds prompts, not pairs")
+    read.add_argument("--as-written", action="store_true", help="put no space before a response")
     read.add_argument("--encoding", help="such as cp1251, if it is not UTF-8")
 
     grade = command("grade", "Grade exercises. Exits with 1 unless all pass.")
@@ -64,7 +66,7 @@ def build_parser() -> Parser:
         nargs="*",
         type=Path,
         metavar="PATH",
-        help="a submission: a notebook, or a folder like exercises/ (the default)",
+        help="a submission: a notebook, a zip file, or a folder like exercises/ (the default)",
     )
     grade.add_argument("--csv", type=Path, metavar="FILE", help="write the results to a new file")
     grade.add_argument(
@@ -72,7 +74,7 @@ def build_parser() -> Parser:
         dest="folder",
         type=Path,
         metavar="DIR",
-        help="grade each folder or notebook in DIR as one submission",
+        help="a folder or a zip file, each thing in which is one submission",
     )
     grade.add_argument("--seconds", type=float, default=30, help="for a cell or a check (30)")
     grade.add_argument("--gib", type=float, default=4, help="memory for a submission (4)")
@@ -116,13 +118,30 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(
                 f"course_lib.cli.{arguments.command.replace('-', '_')}"
             )
-            return int(module.run(arguments))
+            status = int(module.run(arguments))
+        sys.stdout.flush()  # now, so that a failure is caught below
+        return status
     except CourseError as error:
         _say(f"course {arguments.command}: {error}")
         return 1 if isinstance(error, TrainingError) else 2
+    except OSError as error:
+        _abandon_output()
+        if isinstance(error, BrokenPipeError):  # as after `| head`, which has all that it wants
+            return 141
+        place = f"{error.filename}: " if error.filename else ""
+        _say(f"course {arguments.command}: {place}{error.strerror or error}.")
+        return 2
     except KeyboardInterrupt:
         _say("Interrupted.")
         return 130
+
+
+def _abandon_output() -> None:
+    """If it cannot be written. Python would otherwise try again on exit, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _say(message: str) -> None:

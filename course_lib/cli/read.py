@@ -1,5 +1,6 @@
 """`course read`"""
 
+import re
 import warnings
 from argparse import Namespace
 from dataclasses import asdict
@@ -13,6 +14,10 @@ from course_lib.errors import Notice
 from course_lib.files import read_bytes
 
 SHOWN, LONGEST = 5, 60
+_FIELD = re.compile(
+    rb'(?:^|(?<=[,;\t{\r\xbf\xfe\xff])) *"?([a-z_]+(?: [ab])?)"? *(?=[,;\t:\r]|$)', re.M
+)
+_SIDES = ({b"chosen", b"rejected"}, {b"response_a", b"response_b"})
 
 
 def run(arguments: Namespace) -> int:
@@ -22,7 +27,9 @@ def run(arguments: Namespace) -> int:
     else:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"(?s).* pairs? from ", Notice)  # it is printed below
-            pairs = read_preferences(arguments.file, encoding=arguments.encoding)
+            pairs = read_preferences(
+                arguments.file, encoding=arguments.encoding, as_written=arguments.as_written
+            )
         rows, report = (
             [{"prompt": p.prompt, "chosen": p.chosen, "rejected": p.rejected} for p in pairs],
             pairs.report,
@@ -49,4 +56,5 @@ def _is_plain_list(path: Path) -> bool:
     if path.suffix.lower() != ".txt":
         return False
     start = read_bytes(path, MAX_BYTES)[:10_000].replace(b"\0", b"").lower()
-    return b"rejected" not in start and b"response_a" not in start
+    names = {name.replace(b" ", b"_") for name in _FIELD.findall(start)}
+    return not any(pair <= names for pair in _SIDES)

@@ -1,7 +1,8 @@
 """Checks on the numbers that a user chooses."""
 
+import contextlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -38,6 +39,33 @@ def check_count(name: str, value: int, least: int = 1, most: float = math.inf) -
     if value > most:
         raise InputError(f"{name} is limited to {most:,}, and is {value:,}.")
     return int(value)
+
+
+class BatchTooLarge(InputError):
+    largest_group: int
+
+
+def check_batch(prompts: int, group: int, most: int, whose: str = "the") -> int:
+    """Returns the number of responses, of which there may be `most` over all prompts."""
+    size = prompts * check_count("group", group)
+    if size > most:
+        error = BatchTooLarge(
+            f"{size:,} responses at once is past {whose} limit of {most:,}. With {prompts:,} "
+            f"prompts, group is limited to {most // prompts:,}."
+        )
+        error.largest_group = most // prompts
+        raise error
+    return size
+
+
+@contextlib.contextmanager
+def sized_by(setting: str, responses_each: int = 1) -> Iterator[None]:
+    """A batch that is too large is blamed on `setting`, where the user chose no group."""
+    try:
+        yield
+    except BatchTooLarge as error:
+        start, most = str(error).partition("group")[0], error.largest_group // responses_each
+        raise InputError(f"{start}{setting} is limited to {most:,}.") from None
 
 
 def check_prompts(prompts: Sequence[str]) -> None:

@@ -18,6 +18,8 @@ Render = Callable[[Messages], str]
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 _ROLES |= {role: role for role in _ROLES.values()}
 _STORED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""")
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
+_SPEECH = re.compile(r"""["'](content|value)["']\s*:""")
 
 
 def as_transcript(messages: Messages) -> str:
@@ -55,7 +57,9 @@ def text_or_messages(field: str, value: Any) -> str | Messages:
 
 
 def _parsed(field: str, cell: str) -> Any:
-    """A CSV holds a list as JSON or, from pandas, as Python."""
+    """A CSV holds a list as JSON or, from pandas, as Python. Other JSON is a text like any."""
+    if not (_SPEAKER.search(cell) and _SPEECH.search(cell)):
+        return cell
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell)

@@ -13,6 +13,12 @@ _NEEDS_NO_SPACE = re.compile(rf"[\s,;:!?)\]{_UNSPACED}]|\.(?!\w)|['’](s|t|d|m|
 _ASSISTANT = re.compile(r"\n\nAssistant:")
 
 
+def may_be_code(prompt: str, response: str) -> bool:
+    """Such as `return x.` and `real`, which no rule can tell from a sentence and its answer."""
+    ends_open = re.search(r"[.(\[{_=/\\-]$", prompt[-1:]) is not None
+    return ends_open and spaced(prompt, response) != response and not response[:1].isupper()
+
+
 def spaced(prompt: str, response: str) -> str:
     """The response as it follows `prompt`, which ends in no space: GPT-2's words start with one."""
     is_joined = _NEEDS_NO_SPACE.match(response) or re.fullmatch(rf"[\s{_UNSPACED}]?", prompt[-1:])

@@ -1,15 +1,16 @@
 """The layouts in which preference pairs are kept. Each gives a prompt and two responses."""
 
 import contextlib
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from course_lib.data import context
 from course_lib.data.chat import Messages, Render, text_of, text_or_messages
-from course_lib.data.joining import shared_start, spaced
-from course_lib.data.report import Skip
+from course_lib.data.context import user_said
+from course_lib.data.joining import may_be_code, shared_start, spaced
+from course_lib.data.report import MAYBE_CODE, Skip
 from course_lib.errors import InputError
 
 Row = Mapping[str, Any]
@@ -42,21 +43,20 @@ class Sides:
     rejected: Side
     cut: list[str] = field(default_factory=list)
     noted: list[str] = field(default_factory=list)
+    used: tuple[str, ...] = ()  # the columns that the prompt was made of
 
 
 def _trl(row: Row) -> Sides:
-    prompt = next(
-        (
-            text_or_messages(name, row[name])
-            for name in ("prompt", "conversations", "question")
-            if name in row
-        ),
-        None,
-    )
-    sides = Sides(prompt, *(text_or_messages(name, row[name]) for name in ("chosen", "rejected")))  # type: ignore[arg-type]
-    if (system := text_of("system", row.get("system"))).strip() and prompt:
-        turns = _user_said(prompt) if isinstance(prompt, str) else prompt
-        sides.prompt = [{"role": "system", "content": system}, *turns]
+    chosen, rejected = (text_or_messages(name, row[name]) for name in ("chosen", "rejected"))
+    name = next((name for name in ("prompt", "conversations", "question") if name in row), None)
+    sides = Sides(text_or_messages(name, row[name]) if name else None, chosen, rejected)
+    sides.used = (name or "",)
+    if name is None and row.get("messages"):
+        # Some data sets keep a copy of the whole chosen conversation under this name.
+        messages = text_or_messages("messages", row["messages"])
+        is_a_reply = isinstance(chosen, list) and len(chosen) == 1
+        if isinstance(messages, list) and (is_a_reply or messages[-1]["role"] != "assistant"):
+            sides.prompt = messages
     for names in (
         names for names in _SCORES if all(row.get(name) not in (None, "") for name in names)
     ):
@@ -81,22 +81,15 @@ def _openai(row: Row) -> Sides:
         text_or_messages(name, row[name])
         for name in ("input", "preferred_output", "non_preferred_output")
     )
-    return Sides(prompt, chosen, rejected)
+    return Sides(prompt, chosen, rejected, used=("input",))
 
 
 def _alpaca(row: Row) -> Sides:
     parts = (text_of(name, row.get(name)).strip() for name in ("instruction", "input"))
-    request, history = "\n".join(filter(None, parts)), _listed(row.get("history") or [])
-    if not isinstance(history, list) or not all(
-        isinstance(turn, list) and len(turn) == 2 for turn in history
-    ):
-        raise InputError("'history' must be a list of [request, reply] pairs.")
-    earlier = [
-        {"role": role, "content": text}
-        for turn in history
-        for role, text in zip(("user", "assistant"), turn, strict=True)
-    ]
-    return _trl({**row, "prompt": earlier + _user_said(request) if request else ""})
+    request = "\n".join(filter(None, parts))
+    sides = _trl({**row, "prompt": user_said(request) if request else ""})
+    sides.used = ("instruction", "input")
+    return sides
 
 
 def _arena(row: Row) -> Sides:
@@ -106,28 +99,17 @@ def _arena(row: Row) -> Sides:
     if not any(flags[:2]):
         raise Skip("a tie")
     cells = [row[name] for name in ("prompt", "response_a", "response_b")]
-    listed = list(map(_listed, cells))
+    listed = list(map(context.listed, cells))
     # A response alone may happen to be a list, such as [1, 2].
     turns = listed if isinstance(listed[0], list) else [[cell] for cell in cells]
     if not all(isinstance(cell, list) for cell in turns):
         raise InputError("the prompt is a list of turns, but a response is not a valid JSON list.")
     prompt, first, second = (text_of("a turn", cell[0] if cell else "") for cell in turns)
-    sides = Sides(_user_said(prompt.strip()), *((first, second) if flags[0] else (second, first)))
+    sides = Sides(user_said(prompt.strip()), *((first, second) if flags[0] else (second, first)))
     sides.cut += ["only the first turn is used, since the conversations then differ"] * (
         len(turns[0]) > 1
     )
     return sides
-
-
-def _listed(cell: Any) -> Any:
-    if isinstance(cell, str) and cell.lstrip().startswith(('["', "[[", "[]", "[null", "[ ")):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(cell)
-    return cell
-
-
-def _user_said(text: str) -> Messages:
-    return [{"role": "user", "content": text}]
 
 
 @dataclass(frozen=True)
@@ -158,10 +140,16 @@ LAYOUTS = (
         _trl,
     ),
     Layout("alpaca", ("instruction", "input"), ("chosen", "rejected"), _alpaca),
+    Layout("messages, chosen and rejected", ("messages",), ("chosen", "rejected"), _trl),
     Layout("chosen and rejected, with the prompt inside", (), ("chosen", "rejected"), _trl),
 )
 FIELDS = {name for layout in LAYOUTS for name in layout.signs + layout.needs}
-FIELDS |= {"system", "history", "winner_tie", *(name for names in _SCORES for name in names)}
+FIELDS |= {
+    *context.FIELDS,
+    "messages",
+    "winner_tie",
+    *(name for names in _SCORES for name in names),
+}
 
 
 def layout_of(row: Any) -> Layout:
@@ -180,7 +168,9 @@ def layout_of(row: Any) -> Layout:
     return layout
 
 
-def texts_of(sides: Sides, render: Render) -> tuple[str, str, str]:
+def texts_of(
+    sides: Sides, earlier: Messages, render: Render, as_written: bool
+) -> tuple[str, str, str]:
     """The prompt and the two responses, each of which follows it as it stands."""
     prompt, chosen, rejected = sides.prompt, sides.chosen, sides.rejected
     if not all(side.strip() if isinstance(side, str) else side for side in (chosen, rejected)):
@@ -192,18 +182,28 @@ def texts_of(sides: Sides, render: Render) -> tuple[str, str, str]:
     if not isinstance(chosen, str) or not isinstance(rejected, str):
         raise InputError("one response is text, and the other a list of messages.")
     if prompt is None:
+        if earlier:
+            sides.cut.append("the system message or the history cannot be put inside its texts")
         start = shared_start(chosen, rejected)
         return start, chosen[len(start) :], rejected[len(start) :]
     if not (
         prompt.strip() if isinstance(prompt, str) else any(m["content"].strip() for m in prompt)
     ):
         raise Skip("the prompt is empty")
+    prompt = context.after(earlier, prompt)
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # the responses continue it
+        start = render(prompt[:-1])
+        return start + spaced(start, prompt[-1]["content"]), chosen, rejected
     if isinstance(prompt, list):
         prompt = render(prompt)
+    if as_written:
+        return prompt, chosen, rejected
     start = prompt.rstrip(" ")
     if all(side.startswith(f"{start} ") for side in (chosen, rejected)):
         chosen, rejected = chosen[len(start) :], rejected[len(start) :]
         sides.noted.append("both responses repeated the prompt, which was taken off")
+    if start == prompt and may_be_code(start, chosen) and may_be_code(start, rejected):
+        sides.noted.append(MAYBE_CODE)
     return start, spaced(start, chosen), spaced(start, rejected)
 
 
@@ -213,7 +213,7 @@ def _last_turns(prompt: Side | None, chosen: Messages, rejected: Messages) -> tu
     if {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
         raise Skip("a conversation does not end with the assistant")
     earlier = chosen[:-1]
-    given = _user_said(prompt) if isinstance(prompt, str) else prompt or []
+    given = user_said(prompt) if isinstance(prompt, str) else prompt or []
     repeats_it = earlier and (isinstance(prompt, str) or earlier[: len(given)] == given)
     return (
         earlier if repeats_it else given + earlier,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, overload
 
 from course_lib.data.chat import Render, as_transcript
+from course_lib.data.context import context_of, left_out
 from course_lib.data.layouts import FIELDS, LAYOUTS, Row, layout_of, texts_of
 from course_lib.data.records import read_records
 from course_lib.data.report import Report, Skip
@@ -46,11 +47,16 @@ class Preferences(Sequence[Pair]):
 
 
 def read_preferences(
-    path: str | Path, *, encoding: str | None = None, render: Render = as_transcript
+    path: str | Path,
+    *,
+    encoding: str | None = None,
+    render: Render = as_transcript,
+    as_written: bool = False,
 ) -> Preferences:
     """Pairs from JSON Lines, JSON, CSV or Parquet. A row skipped or cut short gives a Notice.
 
-    `render` turns a list of messages into a prompt, for a model that has a chat template.
+    `render` turns a list of messages into a prompt, for a model that has a chat template. With
+    `as_written`, no space is put between a prompt and its responses, as code needs.
     """
     path = Path(path)
     records = read_records(path, FIELDS, encoding)
@@ -59,8 +65,10 @@ def read_preferences(
         try:
             layout = layout_of(row)
             layouts[layout.name] = True
-            sides = layout.sides(_tidied(row) if records.kind == "CSV" else row)
-            pair = Pair(*texts_of(sides, render), number)
+            cells = _tidied(row) if records.kind == "CSV" else row
+            sides = layout.sides(cells)
+            pair = Pair(*texts_of(sides, context_of(cells), render, as_written), number)
+            sides.cut += left_out(cells, pair.prompt, sides.used)
             _check(pair)
         except Skip as reason:
             report.skipped.setdefault(str(reason), []).append(number)
@@ -69,6 +77,8 @@ def read_preferences(
             others = f" It also has: {_some(records.ignored)}." * bool(
                 records.ignored and "is missing" in str(error)
             )
+            if isinstance(row, dict) and row.keys() == {"prompt"}:
+                others += " For prompts alone, use read_prompts, or --prompts."
             raise InputError(f"{path}, {records.unit} {number}: {error}{others}") from None
         pairs.append(pair)
         for found, reasons in ((report.cut, sides.cut), (report.noted, sides.noted)):

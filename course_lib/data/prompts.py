@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from course_lib.data import context
 from course_lib.data.chat import Render, as_transcript, text_or_messages
 from course_lib.data.records import read_records
 from course_lib.data.report import Report, Skip
@@ -26,17 +27,20 @@ def read_prompts(
 def prompts_and_report(
     path: Path, encoding: str | None, render: Render = as_transcript
 ) -> tuple[list[str], Report]:
-    records = read_records(path, COLUMNS, encoding, lines_ok=True)
+    records = read_records(path, COLUMNS, encoding, lines_ok=True, beside=context.FIELDS)
     report = Report(f"{path} ({records.kind})", records.unit, "prompts", len(records.rows))
     prompts: dict[str, None] = {}
     for number, row in records.rows:
         try:
-            prompt = _prompt_in(row, render)
-            if records.kind in ("CSV", "text"):
-                prompt = prompt.replace("\r\n", "\n").strip(" \t\u00a0")
+            if records.kind == "CSV":
+                row = {name: _tidied(cell) for name, cell in row.items()}
+            prompt = _prompt_in(_tidied(row) if records.kind == "text" else row, render)
             if not prompt.strip() or prompt in prompts:
                 raise Skip("it repeats an earlier prompt" if prompt.strip() else "it is empty")
             prompts[prompt] = None
+            if isinstance(row, dict):
+                for why in context.left_out(row, prompt, used=(_column_of(row),)):
+                    report.cut.setdefault(why, []).append(number)
         except Skip as reason:
             report.skipped.setdefault(str(reason), []).append(number)
         except InputError as error:
@@ -44,14 +48,23 @@ def prompts_and_report(
     return list(prompts), report
 
 
+def _tidied(cell: str) -> str:
+    return cell.replace("\r\n", "\n").strip(" \t\u00a0")
+
+
 def _prompt_in(row: Any, render: Render) -> str:
-    if isinstance(row, dict):
-        if not row:
-            raise InputError("the column 'prompt' is missing.")
-        row = next(row[name] for name in COLUMNS if name in row)
-    prompt = text_or_messages("prompt", row)
+    prompt = text_or_messages("prompt", row[_column_of(row)] if isinstance(row, dict) else row)
+    if isinstance(row, dict) and (prompt.strip() if isinstance(prompt, str) else prompt):
+        prompt = context.after(context.context_of(row), prompt)
     if isinstance(prompt, str):
         return prompt
     if prompt and prompt[-1]["role"] == "assistant":
         raise Skip("its conversation already ends with an answer")
     return render(prompt) if prompt else ""
+
+
+def _column_of(row: dict[str, Any]) -> str:
+    for name in COLUMNS:
+        if name in row:
+            return name
+    raise InputError("the column 'prompt' is missing.")

@@ -32,9 +32,17 @@ class Records:
 
 
 def read_records(
-    path: Path, known: Collection[str], encoding: str | None, lines_ok: bool = False
+    path: Path,
+    known: Collection[str],
+    encoding: str | None,
+    lines_ok: bool = False,
+    beside: Collection[str] = (),
 ) -> Records:
-    """A row is a dict with the `known` fields that it has, or whatever else the JSON held."""
+    """A row is a dict with the `known` fields that it has, or whatever else the JSON held.
+
+    Fields `beside` those are kept too, but do not make a line a header.
+    """
+    headings, known = known, {*known, *beside}
     data = _unpacked(path, read_bytes(path, MAX_BYTES))
     if data.startswith(b"PAR1"):
         return _limited(path, "Parquet", "row", _parquet(path, data, known), known)
@@ -42,13 +50,13 @@ def read_records(
     if not text.strip():
         raise InputError(f"{path}: is empty.")
     suffix = Path(path.name.removesuffix(".gz")).suffix.lower()
-    if lines_ok and suffix in (".txt", ""):
+    if lines_ok and suffix in (".txt", "") and not _starts_with_header(text, headings):
         return _limited(path, "text", "line", _lines(text), known)
     if _LOOKS_LIKE_JSON.match(text) or suffix in (".json", ".jsonl", ".ndjson"):
         return _json(path, text, known)
-    sheet = Sheet(path, text, known)
+    sheet = Sheet(path, text, headings)
     names = [name for name in sheet.columns if name in known]
-    if not names:
+    if not set(names) & set(headings):
         raise InputError(
             f"{path}, line {sheet.header_line}: the column 'prompt' is missing. The header must "
             "name the columns, separated by commas, semicolons or tabs."
@@ -56,6 +64,13 @@ def read_records(
     rows = ((line, dict(zip(names, cells, strict=True))) for line, cells in sheet.rows(names))
     ignored = [name for name in sheet.columns if name and name not in known]
     return replace(_limited(path, "CSV", "line", rows, known), ignored=ignored)
+
+
+def _starts_with_header(text: str, headings: Collection[str]) -> bool:
+    """Of several columns. "text, she said" is a prompt, so commas count only among single words."""
+    _, line = next(_lines(text))
+    cells = line.split("\t") if "\t" in line or " " in line else re.split("[,;]", line)
+    return len(cells) > 1 and any(column_name(cell.strip('"')) in headings for cell in cells)
 
 
 def _limited(

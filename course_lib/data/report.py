@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from course_lib.errors import InputError, notify
 
 SHOWN = 5  # row numbers for each reason
+MAYBE_CODE = (
+    "a space was put before its responses. If they continue code, read the file with "
+    "as_written=True, or --as-written"
+)
 
 
 class Skip(Exception):
@@ -30,7 +34,7 @@ class Report:
     def announce(self) -> None:
         if not self.kept:
             raise InputError(str(self))
-        if self.skipped or self.cut:
+        if self.skipped or self.cut or MAYBE_CODE in self.noted:
             notify(str(self))
 
     def __repr__(self) -> str:

@@ -13,6 +13,15 @@ from course_lib.errors import InputError
 DELIMITERS = ",;\t"
 ROWS_ABOVE_HEADER = 50
 MAX_CHARACTERS = 1_000_000  # in one cell
+# A whole quoted cell; or else a line that only starts with a quotation, as in: "Hello," she said
+_SPEECH_OR_CELL = re.compile(
+    r'(?<![^\r\n]) *(?:"(?:[^"]|"")*+" *(?=[\t\r\n]|\Z)|(?P<speech>"[^"\r\n]*+"[^\r\n]+))'
+)
+
+
+def _quoted(found: re.Match[str]) -> str:
+    speech = found["speech"]
+    return found[0] if speech is None else '"' + speech.replace('"', '""') + '"'
 
 
 def column_name(cell: str) -> str:
@@ -51,7 +60,10 @@ class Sheet:
 
     def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
         """The line on which each filled row starts, and its cells in the columns named."""
-        reader = self._reader(self._text[self._offset :], self.delimiter)
+        text = self._text[self._offset :]
+        if len(self.columns) == 1:
+            text = _SPEECH_OR_CELL.sub(_quoted, text)
+        reader = self._reader(text, self.delimiter)
         places = [self.columns.index(name) for name in names]
         # Among commas, a cell under no heading is more likely a number or a text that was split.
         named = max(i for i, name in enumerate(self.columns) if name) + 1

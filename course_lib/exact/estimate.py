@@ -12,7 +12,7 @@ from torch import Tensor
 from course_lib.core import Batch, Policy, World
 from course_lib.core.problem import check_finite
 from course_lib.core.randomness import seeded
-from course_lib.core.settings import check_beta, check_count
+from course_lib.core.settings import check_beta, check_count, sized_by
 from course_lib.core.shapes import PerPrompt, PerSample
 from course_lib.exact.target import Measurement
 from course_lib.hardware import budget, full_precision
@@ -83,7 +83,10 @@ class EstimatedTarget:
         seeds = np.random.SeedSequence(check_count("seed", seed, least=0)).generate_state(2)
         first_seed, self._seed = seeds.tolist()
         count = check_count("reference_samples", reference_samples, least=2)
-        with explaining_memory("reference_samples, or the world's max_tokens"):
+        with (
+            explaining_memory("reference_samples, or the world's max_tokens"),
+            sized_by("reference_samples"),
+        ):
             batch, self.rewards, _ = self._draw(world.reference, count, first_seed)
         self._examples = self._examples_of(batch, self.rewards)
         self._weigh(beta)
@@ -99,7 +102,10 @@ class EstimatedTarget:
         if is_reference:
             rewards, drift, examples = self.rewards, torch.zeros_like(self.rewards), self._examples
         else:
-            with explaining_memory("EstimatedTarget's samples, or the world's max_tokens"):
+            with (
+                explaining_memory("EstimatedTarget's samples, or the world's max_tokens"),
+                sized_by("samples"),
+            ):
                 batch, rewards, drift = self._draw(policy, self._samples, self._seed)
             examples = self._examples_of(batch, rewards)
         distance, error = self._distance(rewards, drift, is_reference)

@@ -6,7 +6,7 @@ import torch
 
 from course_lib.core import Comparisons, Policy, Reward
 from course_lib.core.problem import check_finite
-from course_lib.core.settings import check_between, check_count
+from course_lib.core.settings import check_between, check_count, sized_by
 from course_lib.hardware.memory import explaining_memory
 from course_lib.maths.optimum import over_beta
 
@@ -18,7 +18,8 @@ def compare(
 ) -> Comparisons:
     """`pairs` for each prompt. One wins with chance σ((its reward − the other's) / noise)."""
     check_between("noise", noise, 0, torch.inf)
-    pool = policy.sample(prompts, 2 * check_count("pairs", pairs))
+    with sized_by("pairs", responses_each=2):
+        pool = policy.sample(prompts, 2 * check_count("pairs", pairs))
     first, second = reward(pool).chunk(2, dim=-1)
     check_finite(first - second)
     second_wins = torch.rand_like(first) < over_beta(second - first, noise).sigmoid()

@@ -9,7 +9,7 @@ import torch
 from course_lib import maths
 from course_lib.core import Policy, Problem, Route, Update
 from course_lib.core.problem import check_finite
-from course_lib.core.settings import check_count
+from course_lib.core.settings import check_count, sized_by
 from course_lib.core.shapes import PerSample
 from course_lib.errors import InputError, Notice
 
@@ -28,7 +28,9 @@ class Rejection(Route):
 
     def prepare(self, problem: Problem) -> None:
         check_count("batch_size", self.batch_size)
-        drawn = problem.reference.sample(problem.prompts, check_count("proposals", self.proposals))
+        check_count("proposals", self.proposals)
+        with sized_by("proposals"):
+            drawn = problem.reference.sample(problem.prompts, self.proposals)
         reward = problem.reward(drawn)
         keep = torch.rand_like(reward) < self.acceptance(
             reward, _bound(problem, reward), problem.beta

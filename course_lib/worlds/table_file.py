@@ -56,16 +56,26 @@ def read_table(path: str | Path, *, encoding: str | None = None) -> World:
 def write_table(path: str | Path, world: World, policy: Policy) -> None:
     """Save `policy` as a task table, at full precision. An existing file is never replaced."""
     require_new([Path(path)])
+    stripped = [prompt.strip() for prompt in world.prompts]
+    if not all(stripped) or len(set(stripped)) < len(stripped) or "\0" in "".join(stripped):
+        raise InputError(
+            f"{path}: a task table cannot hold an empty prompt, a null character, or two prompts "
+            "that differ only in the spaces round them."
+        )
     listed = world.enumeration
     with torch.no_grad():
         probabilities, rewards = listed.logp(policy).exp(), world.reward(listed.batch)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
+    # Python before 3.13 quotes only the line ending that it writes, and would leave a \r bare.
+    quoting_all = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(COLUMNS)
     for row, prompt in enumerate(world.prompts):
         numbers = zip(probabilities[row].tolist(), rewards[row].tolist(), strict=True)
         for response, pair in zip(listed.responses[row], numbers, strict=False):
-            writer.writerow([_as_text(prompt), _as_text(response), *pair])
+            (quoting_all if "\r" in prompt else writer).writerow(
+                [_as_text(prompt), _as_text(response), *pair]
+            )
     write_whole(Path(path), text.getvalue())
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from course_lib.core import Batch, Enumeration
 from course_lib.core.batch import FROM_ANOTHER_WORLD
-from course_lib.core.settings import check_count, check_groups
+from course_lib.core.settings import check_batch, check_groups
 from course_lib.core.shapes import Ints, PerResponse, PerToken, TokenIds
 from course_lib.errors import InputError
 
@@ -132,7 +132,7 @@ class PrefixTree:
 
     def starts(self, prompts: Sequence[str], group: int) -> Ints:
         """The prompts' rows, once it is known that a group of this size fits in memory."""
-        check_count("group", group, most=MAX_SAMPLES // max(1, len(prompts)))
+        check_batch(len(prompts), group, MAX_SAMPLES)
         return np.array(self.rows(prompts), np.int64)
 
     def walk(self, prompts: Sequence[str], group: int, draw: Callable[[Ints], Ints]) -> Batch:

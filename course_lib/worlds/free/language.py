@@ -8,7 +8,7 @@ import torch
 
 from course_lib.core import Batch
 from course_lib.core.batch import FROM_ANOTHER_WORLD
-from course_lib.core.settings import check_count, check_groups, check_prompts
+from course_lib.core.settings import check_batch, check_count, check_groups, check_prompts
 from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU
 from course_lib.worlds.free.batch import Pool, TextBatch
@@ -37,12 +37,7 @@ class Language:
     def blank(self, prompts: Sequence[str], group: int) -> TextBatch:
         """A batch whose responses are still to be written."""
         prompt_ids = self.prompt_ids(prompts)
-        size = len(prompts) * check_count("group", group)
-        if size > MAX_RESPONSES:
-            raise InputError(
-                f"{size:,} responses at once is past free text's limit of {MAX_RESPONSES:,}. "
-                "Lower group, or the pairs of DPO, or the proposals of Rejection."
-            )
+        size = check_batch(len(prompts), group, MAX_RESPONSES, "free text's")
         with CPU:
             index = torch.arange(size).view(-1, group)
             tokens, lengths = (
