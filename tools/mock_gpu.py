@@ -65,7 +65,7 @@ class MockGPU(TorchDispatchMode):
         kwargs = kwargs or {}
         given: list[Tensor] = []
         _mapped(given.append, [args, list(kwargs.values())])
-        here = [tensor for tensor in given if not tensor.is_cpu]
+        here = [tensor for tensor in given if not (tensor.is_cpu or tensor.is_meta)]
         wanted = kwargs.get("device")
         lands_here = bool(here) if wanted is None else wanted.type == DEVICE.type
         if not here and not lands_here:
