@@ -1,6 +1,7 @@
 """Set up the course in .venv, then run it.
 
 python start.py                     open the first notebook in JupyterLab
+python start.py update              bring in a newer course, and keep your answers and notes
 python start.py test                lint, types, tests and every notebook
 python start.py site                build the static site into site/
 python start.py torch [cuda|cpu]    install that build of PyTorch, or the one that suits
@@ -9,13 +10,16 @@ python start.py ARGS...             run `course ARGS...`; try `python start.py -
 
 # Standard library only, in syntax that Python 3.6 can read: an old Python must reach the
 # message that tells its user what to do. tools/installing is imported only after that.
+import contextlib
 import os
 import platform
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
-from typing import List
+from typing import List, Optional
 
 OLDEST: tuple = (3, 11)  # type: ignore[type-arg]  # SyntaxError? Run: python3 start.py
 NEWEST = (3, 14)
@@ -107,12 +111,52 @@ def open_lab() -> int:
     return run_module(arguments, ROOT)
 
 
+def is_from_init(word: str) -> bool:
+    """Such a folder's update needs the installed packages, as a clone's does not."""
+    return Path(word).is_dir() and not Path(word, "course_lib").is_dir()
+
+
+def update(arguments: List[str]) -> int:
+    """Before any set-up, so that it works whatever the state of .venv."""
+    named = [Path(word) for word in arguments[1:] if not word.startswith("-")]
+    with contextlib.ExitStack() as stack:
+        sys.path.insert(0, str(committed_library(stack) or ROOT))
+        from course_lib.cli.main import main as course
+
+        status = course(arguments if named else [*arguments, str(ROOT)])
+    is_here = not named or named[0].resolve() == ROOT
+    if status or not is_here or not (ROOT / ".venv").exists():
+        return status
+    # The new start.py sets up before any command, and this one does the least.
+    set_up = [sys.executable, str(ROOT / "start.py"), "--help"]
+    if subprocess.call(set_up, stdout=subprocess.DEVNULL):
+        say("The course is updated, but .venv is not ready. `python start.py` tries again.")
+        return 1
+    return 0
+
+
+def committed_library(stack: contextlib.ExitStack) -> Optional[Path]:
+    """A copy of course_lib from git, which no edit and no half-finished update can have broken."""
+    with contextlib.suppress(OSError):
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        archive = str(scratch / "library.zip")
+        for commit in ("@{upstream}", "HEAD"):
+            # git refuses a commit that lacks the second path.
+            command = ["git", "archive", "-o", archive, commit, "course_lib", "course_lib/updating"]
+            if not subprocess.call(command, cwd=str(ROOT), stderr=subprocess.DEVNULL):
+                shutil.unpack_archive(archive, str(scratch))
+                return scratch
+    return None
+
+
 def main(arguments: List[str]) -> int:
     command = arguments[0] if arguments[:1] in (["test"], ["site"], ["torch"]) else ""
     obstacle = why_it_cannot_start()
     if obstacle:
         say(obstacle)
         return 1
+    if arguments[:1] == ["update"] and not any(map(is_from_init, arguments[1:])):
+        return update(arguments)
     torch_kind = " ".join(arguments[1:]) if command == "torch" else ""
     if torch_kind in ("-h", "--help"):
         print(__doc__)

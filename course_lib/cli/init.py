@@ -9,6 +9,7 @@ from course_lib.cli.output import print_json, printable
 from course_lib.errors import InputError
 from course_lib.files import write_new
 from course_lib.grading.stubs import make_stub
+from course_lib.updating.record import Record, digests
 
 # A wheel keeps the material in a folder of its own, beside the package; a clone, at its root.
 _BESIDE = Path(course_lib.__file__).parent.parent
@@ -28,8 +29,14 @@ COPIED = (
 
 
 def run(arguments: Namespace) -> int:
-    folder = arguments.folder
-    written, kept = write_files(folder, material())
+    folder, files = arguments.folder, dict(material())
+    # For `course update`. First, so that whatever is written is known to be the course's.
+    record = Record.of(folder)
+    record.learn(files)
+    absent = {name: content for name, content in files.items() if not (folder / name).exists()}
+    record.current |= digests(absent)
+    record.save(folder)
+    written, kept = write_files(folder, files.items())
     if arguments.json:
         print_json({"folder": str(folder), "written": written, "kept": kept})
         return 0

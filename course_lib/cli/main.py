@@ -85,6 +85,15 @@ def build_parser() -> Parser:
     )
     init.add_argument("folder", type=Path, metavar="DIR")
 
+    update = command("update", "Bring in a newer course, and keep your answers and notes.")
+    update.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        metavar="DIR",
+        help="a clone, or a folder from `course init` (default: the one that you are in)",
+    )
+
     colab = command(
         "colab", "Write the chapters and exercises as notebooks for Colab. Never overwrites."
     )
