@@ -187,6 +187,15 @@ def test_an_edit_that_is_only_in_the_index_is_backed_up(clone, update):
     assert_updated(clone)
 
 
+def test_a_notebook_of_ones_own_at_a_path_that_the_course_takes_is_not_merged(clone, update):
+    own = notebook({"x": "# My third try"})
+    put(clone, {"exercises/three.ipynb": own})
+    assert update(clone)["kept"] == ["exercises/two.ipynb"]
+    found = files_in(clone)
+    assert found["exercises/three.yours.ipynb"] == own
+    assert found["exercises/two.ipynb"] == WORK["exercises/two.ipynb"]
+
+
 def test_files_that_were_deleted_damaged_or_in_the_way(clone, update):
     damaged = b"<<<<<<< Updated upstream\n" + WORK[EXERCISES]
     put(clone, {EXERCISES: damaged, EXAMPLE: b"old\r\n", "docs/gone.md": b"my edit\n"})
@@ -259,9 +268,9 @@ def test_killed_at_each_step_it_loses_nothing_and_the_next_run_finishes(outdated
         ran = subprocess.run(command, cwd=ROOT, capture_output=True)
         if ran.returncode != 9:
             break
-        on_disk = b"".join(files_in(clone).values())
-        for typed in (b"def f():\\n", b"return 1", b"mine", b"my loss", b"my notes"):
-            assert typed in on_disk, step
+        on_disk = b"".join(held for name, held in files_in(clone).items() if ".partial" not in name)
+        typed = (b"return 1", b"return 2", b"mine", b"my loss", b"my notes")
+        assert [on_disk.count(text) for text in typed] == [2, 1, 1, 1, 1], step
         assert isinstance(update(clone), dict), step
         assert_updated(clone)
         assert_has_upstream(clone)

@@ -6,7 +6,7 @@ Every step is atomic and looks only at what is on the disk, so a second run fini
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from course_lib.errors import InputError
 from course_lib.updating.merge import merge
@@ -41,7 +41,7 @@ class Folder:
                 raise InputError(f"The new course's {name} is damaged, so nothing was changed.")
         self.record.learn(new)
         self.record.save(self.root)  # first, or what a killed run wrote would pass for work
-        for name in sorted(self.record.versions.keys() - new.keys()):
+        for name in sorted(self.record.current.keys() - new.keys()):
             if (self.root / name).is_file() and not self._follow_rename(name, new):
                 self._remove(name)
         for name, content in sorted(new.items()):
@@ -51,13 +51,14 @@ class Folder:
 
     def _follow_rename(self, name: str, new: Mapping[str, bytes]) -> bool:
         """Move a notebook to the new path in its folder that has most of its cells."""
-        if name not in self.record.current or not name.endswith(".ipynb"):
+        if not name.endswith(".ipynb"):
             return False
         given = self.record.versions[name].get(self.record.current[name], [])
         for target in sorted(new.keys() - self.record.current.keys()):
             path, origin = self.root / target, self.root / name
-            is_free = not os.path.lexists(path) or target.lower() == name.lower()
-            if not is_free or PurePosixPath(target).parent != PurePosixPath(name).parent:
+            # On Windows and macOS, names that differ only in case are one file.
+            is_free = not os.path.lexists(path) or (path.exists() and path.samefile(origin))
+            if not is_free or path.parent != origin.parent:
                 continue
             theirs = {mark for cell in outline(new[target]) for mark in cell}
             if 2 * sum(not theirs.isdisjoint(cell) for cell in given) > len(given):
@@ -73,8 +74,6 @@ class Folder:
     def _remove(self, name: str) -> None:
         path, known = self.root / name, self.record.versions[name]
         mine = path.read_bytes()
-        if name not in self.record.current and digest(mine) not in known:
-            return  # an earlier update left it to the learner
         notebook = parse(mine) if name.endswith(".ipynb") else None
         given = {cell for cells in known.values() for _, cell in cells}
         if digest(mine) in known or (notebook and given >= {*map(cell_digest, notebook["cells"])}):

@@ -36,7 +36,9 @@ class Record:
             name: {key: [(id_, cell) for id_, cell in cells] for key, cells in known.items()}
             for name, known in stored["versions"].items()
         }
-        return cls(dict(stored["current"]), versions)
+        return cls(
+            {name: key for name, key in stored["current"].items() if name in versions}, versions
+        )
 
     def learn(self, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
