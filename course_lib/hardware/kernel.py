@@ -1,8 +1,9 @@
-"""Keeping IPython from holding on to what the reader has let go of.
+"""What IPython holds on to: nothing that the reader has let go of, and any interrupted work.
 
-It remembers the last value of every cell, and every variable on the way to the last error.
+Left alone, it remembers each cell's last value, and every variable on the way to the last error.
 """
 
+import asyncio
 import contextlib
 import ctypes
 import re
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from course_lib.errors import CourseError
+from course_lib.errors import CourseError, show_as
 
 _LIBRARY = Path(__file__).parent.parent
 _large: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -40,6 +41,23 @@ def tidy_after_cells() -> None:
         shell.events.register("post_run_cell", _tidy)
 
 
+def explain_interrupt(
+    interrupt: BaseException, message: str, work: object, spare_name: str
+) -> None:
+    """Have IPython show `message` in place of the interrupt's traceback, and keep `work`.
+
+    `{name}` in the message is the reader's name for the work. A line such as `run = Run(…).train()`
+    is interrupted before it gives one, and then the work gets `spare_name`.
+    """
+    shell = _shell()
+    if shell is None:
+        return
+    names = (key for key, value in shell.user_ns.items() if value is work and not _is_history(key))
+    name = next(names, spare_name)
+    shell.user_ns[name] = work
+    show_as(interrupt, message.replace("{name}", name))
+
+
 def _shell() -> Any:
     return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
@@ -47,7 +65,8 @@ def _shell() -> Any:
 def _tidy(cell: Any) -> None:
     error = getattr(cell, "error_in_exec", None)
     # Any other error may be a bug, which %debug needs the whole traceback for.
-    if isinstance(error, CourseError | KeyboardInterrupt) and _cut(error.__traceback__):
+    is_expected = isinstance(error, CourseError | KeyboardInterrupt | asyncio.CancelledError)
+    if error is not None and is_expected and _cut(error.__traceback__):
         error.__cause__ = error.__context__ = None
     if _large and (shell := _shell()) is not None:
         _weaken_history(shell)

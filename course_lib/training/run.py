@@ -19,7 +19,7 @@ from course_lib.core.settings import check_beta, check_count, check_positive, ch
 from course_lib.errors import InputError, TrainingError
 from course_lib.exact import Estimate, EstimatedTarget, Prediction, Target
 from course_lib.exact.prediction import predict
-from course_lib.hardware.kernel import remember_weakly
+from course_lib.hardware.kernel import explain_interrupt, remember_weakly
 from course_lib.hardware.memory import TO_LOWER, explaining_memory
 from course_lib.training import saved_run
 from course_lib.training.checkpoint import Checkpoint, checkpoint_of
@@ -48,6 +48,14 @@ def _all_finite(gradients: Sequence[Tensor]) -> bool:
         total, so_far = gradient.sum(), totals.get(gradient.device)
         totals[gradient.device] = total if so_far is None else total + so_far
     return all(math.isfinite(total.item()) for total in totals.values())
+
+
+def report_interrupt(interrupt: BaseException, run: "Run", call: str) -> None:
+    message = (
+        f"Interrupted {run.route.name} at step {run.step:,} of {run.steps:,}. What it learned is "
+        f"kept in `{{name}}`, and `{call}` goes on from there."
+    )
+    explain_interrupt(interrupt, message, run, "interrupted_run")
 
 
 class Run:
@@ -142,12 +150,15 @@ class Run:
         elif autosave is not None:
             self.save(autosave)  # a place that cannot be written is found before any work
         hidden = not progress or self.done
-        with tqdm(desc=self.route.name, total=self.steps, initial=self.step, disable=hidden) as bar:
+        bar = tqdm(desc=self.route.name, total=self.steps, initial=self.step, disable=hidden)
+        with bar, self._keeping_if_interrupted():
             while not self.done:
                 with deferred_interrupt() as interrupted:
                     self._advance(None, interrupted, math.inf)
                     if autosave is not None:
                         self.save(autosave)
+                if interrupted:  # Jupyter would cancel the cell only at its next `await`
+                    raise KeyboardInterrupt
                 bar.set_postfix_str(f"KL to target {self.latest.kl_to_target:.3g}", refresh=False)
                 bar.update(self.step - bar.n)
         return self
@@ -157,9 +168,17 @@ class Run:
 
         If that takes more than `seconds`, it pauses after a step instead, and does not measure.
         """
-        with deferred_interrupt() as interrupted:
+        with self._keeping_if_interrupted(), deferred_interrupt() as interrupted:
             self._advance(steps, interrupted, time.perf_counter() + seconds)
         return self.latest
+
+    @contextlib.contextmanager
+    def _keeping_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            report_interrupt(interrupt, self, "{name}.train()")
+            raise
 
     def _advance(self, steps: int | None, interrupted: list[bool], deadline: float) -> None:
         ahead = self._interval - self.step % self._interval if steps is None else steps
@@ -279,6 +298,9 @@ class Run:
 
     def __repr__(self) -> str:
         latest = self.latest
-        exact = f"{latest.kl_to_target:.3g} nats from π*, reward {latest.reward:.3f}"
+        distance = f"{latest.kl_to_target:.3g} nats"
+        if latest.kl_to_target == math.inf:
+            distance = "infinitely far"
+        exact = f"{distance} from π*, reward {latest.reward:.3f}"
         standing = str(latest) if isinstance(latest, Estimate) else exact
         return f"<{self.route.name} at step {self.step:,} of {self.steps:,}: {standing}>"

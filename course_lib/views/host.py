@@ -1,9 +1,12 @@
 """What the notebook's host lets a widget do. A hosted one may be older, or have no widgets."""
 
+import asyncio
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any
 
@@ -13,6 +16,7 @@ from packaging.version import Version
 from course_lib.core.settings import check_choice
 
 HAS_ANYWIDGET = importlib.util.find_spec("anywidget") is not None
+INTERRUPTS = (KeyboardInterrupt, asyncio.CancelledError)  # the second in a cell that awaits
 
 
 def is_live() -> bool:
@@ -56,3 +60,35 @@ def acknowledging_controls() -> Iterator[None]:
         yield
     finally:
         kernel.shell_handlers["comm_msg"] = handle
+
+
+@contextlib.contextmanager
+def hearing_interrupts(halt: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    """Calls `halt` on Interrupt, for work that a button began and that no cell is waiting for.
+
+    Between cells the kernel ignores Interrupt, and a cell that ends may put that back. So the work
+    calls the function that is yielded before each of its turns.
+    """
+
+    def on_signal(*_: object) -> None:
+        halt()
+
+    def listen() -> None:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+            signal.signal(signal.SIGINT, on_signal)
+
+    def after_cell(cell: Any) -> None:
+        if isinstance(getattr(cell, "error_in_exec", None), INTERRUPTS):
+            halt()
+
+    shell = get_ipython()
+    if shell is not None:
+        shell.events.register("post_run_cell", after_cell)
+    try:
+        yield listen
+    finally:
+        if shell is not None:
+            shell.events.unregister("post_run_cell", after_cell)
+        if signal.getsignal(signal.SIGINT) is on_signal:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -10,6 +10,7 @@ from IPython.display import display
 
 from course_lib.exact import EstimatedTarget
 from course_lib.training import Run
+from course_lib.training.run import report_interrupt
 from course_lib.views import host
 from course_lib.views.canvas import Explorer
 from course_lib.views.controls import prompt_menu
@@ -21,6 +22,8 @@ FRAME_SECONDS = 0.08  # the toy would otherwise be done before the eye has found
 
 async def watch(run: Run, *, prompt: str | None = None) -> None:
     """Train `run` under a live view: `await watch(run)`. After Stop, call it again to go on.
+
+    Stop lets the next cell run. An interrupt also keeps the run, and halts the cells after it.
 
     Awaiting in the cell lets the kernel hear the controls, makes the next cell wait, and brings
     an error to the cell, none of which a thread would do.
@@ -54,6 +57,9 @@ async def watch(run: Run, *, prompt: str | None = None) -> None:
                     run.advance(seconds=seconds)
                     redraw()
                 await asyncio.sleep(max(0.02, FRAME_SECONDS - (time.perf_counter() - started)))
+    except asyncio.CancelledError as interrupt:  # how Jupyter interrupts a cell that awaits
+        report_interrupt(interrupt, run, "await watch({name})")
+        raise
     finally:
         stop.disabled = True
     if not run.done:

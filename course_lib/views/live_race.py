@@ -9,7 +9,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from course_lib.core import World
-from course_lib.errors import InputError
+from course_lib.errors import InputError, show_as
 from course_lib.exact import Prediction
 from course_lib.race import ROUTES, Race, check_routes
 from course_lib.training import Run
@@ -37,8 +37,12 @@ async def watch_race(
     race.view.trains = True
     if host.is_live():
         display(race.view)
-    with host.acknowledging_controls():
-        await race.go()
+    try:
+        with host.acknowledging_controls():
+            await race.go()
+    except asyncio.CancelledError as interrupt:  # how Jupyter interrupts a cell that awaits
+        show_as(interrupt, "Interrupted. The race is kept, and Start goes on from where it stands.")
+        raise
     if not host.is_live():
         display(race.view)
 
@@ -84,12 +88,16 @@ class LiveRace:
             self.view.redraw()
         self._halt()
         turn = self._turn
-        with self.view.showing_errors():
-            while turn == self._turn and not all(run.done for run in self._runs):
-                min(self._runs, key=lambda run: run.step).advance()
-                if len({run.step for run in self._runs}) == 1:
-                    self.view.redraw()
-                await asyncio.sleep(0.01)
+        with self.view.showing_errors(), host.hearing_interrupts(self._halt) as listen:
+            try:
+                while turn == self._turn and not all(run.done for run in self._runs):
+                    listen()
+                    min(self._runs, key=lambda run: run.step).advance()
+                    if len({run.step for run in self._runs}) == 1:
+                        self.view.redraw()
+                    await asyncio.sleep(0.01)
+            finally:
+                self.view.redraw()  # it may have stopped between one route's turn and the next's
         if all(run.done for run in self._runs):
             self._runs, self._ends = [], []
 
