@@ -169,7 +169,7 @@ def test_each_lessons_widget_draws_what_the_library_computes(lab):
         errors = []
         page.on("pageerror", errors.append)
         expect(page.locator(".course-scene")).to_have_count(len(LESSONS))
-        outputs = page.locator(".jp-OutputArea-output").all()
+        outputs = page.locator(".widget-vbox").all()
         for output, (name, moved) in zip(outputs, LESSONS.items(), strict=True):
             twin = getattr(views, name)()
             before, control = twin.canvas.scene, twin.controls[moved]
@@ -206,3 +206,78 @@ def test_the_race_stops_goes_on_and_drops_an_old_run_when_a_setting_changes(lab,
         expect(caption).to_contain_text("Step 0, β = 0.42.")
         page.wait_for_timeout(3000)
         assert step() == 0
+
+
+def command(page, name):
+    page.evaluate("name => jupyterapp.commands.execute(name).then(() => null)", name)
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_a_saved_notebook_reopens_with_each_figure_as_it_last_stood(lab, is_trusted):
+    cells = [
+        IMPORTS + "from course_lib.grading.exercises import BY_NAME\n"
+        "from course_lib.grading import train_with",
+        "beta_slider(toy_world())",
+        "await watch(Run(RLOO(), toy_world(), steps=20))",
+        "def capped_k3(*given):\n    return BY_NAME['capped_k3'].solution(*given)\n"
+        "train_with(capped_k3)",
+    ]
+    with lab.run(*cells, height=2400) as page:
+        captions = page.locator(".course-scene .caption")
+        expect(captions).to_have_count(3)
+        page.locator(".noUi-handle").press("ArrowLeft")
+        expect(captions.first).to_contain_text("β = 0.42,")
+        expect(page.locator(".course-snapshot").first).to_contain_text("β: 0.42")
+        expect(page.locator(".course-snapshot:visible")).to_have_count(0)
+        last_seen = captions.all_text_contents()
+        command(page, "docmanager:save")
+        name = page.evaluate("jupyterapp.shell.currentWidget.context.path")
+    if not is_trusted:  # any change from outside undoes the signature
+        saved = lab.folder / name
+        saved.write_bytes(saved.read_bytes().replace(b"steps=20", b"steps=21"))
+
+    with lab.open(name, height=2400) as page:
+        snapshots = page.locator(".course-snapshot:visible")
+        expect(snapshots).to_have_count(3)
+        for snapshot, caption in zip(snapshots.all(), last_seen, strict=True):
+            expect(snapshot).to_contain_text(caption)
+            expect(snapshot).to_contain_text("Run the cell again")
+        page.wait_for_function(
+            "[...document.querySelectorAll('.course-snapshot img')]"
+            ".filter(picture => picture.naturalWidth > 0).length === 6"
+        )
+        dead = page.get_by_text("Error displaying widget")
+        expect(dead).to_have_count(3 if is_trusted else 0)
+        assert not any(error.is_visible() for error in dead.all())
+
+
+def test_interrupt_halts_a_race_whether_a_cell_or_start_began_it(lab):
+    def assert_at_rest():
+        page.wait_for_timeout(1500)
+        stopped = caption.text_content()
+        page.wait_for_timeout(2500)
+        assert caption.text_content() == stopped
+        return stopped
+
+    race = "await watch_race(toy_world(), ['rloo'], steps=8000)"
+    with lab.run(IMPORTS, race, "print('the next', 'cell')", height=1200) as page:
+        caption = page.locator(".course-scene .caption")
+        expect(caption).to_contain_text(re.compile(r"Step [1-9]"))
+        command(page, "notebook:interrupt-kernel")
+        page.get_by_text("Interrupted. The race is kept").wait_for()
+        stopped = assert_at_rest()
+        page.locator("button[title=Start]").click()
+        expect(caption).not_to_have_text(stopped)
+        command(page, "notebook:interrupt-kernel")
+        assert "Step 8000" not in assert_at_rest()
+        assert (
+            page.get_by_text("the next cell").count() == page.get_by_text("Traceback").count() == 0
+        )
+
+
+def test_a_notched_slider_shows_its_value_and_takes_no_typing(lab):
+    with lab.run(IMPORTS, "estimator_widget()") as page:
+        notched = page.locator(".widget-hbox", has_text="Samples")
+        notched.locator(".noUi-handle").press("ArrowRight")
+        expect(notched.locator(".widget-label").last).to_have_text("100")
+        assert notched.locator("[contenteditable=true]:visible").count() == 0

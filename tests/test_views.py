@@ -1,6 +1,8 @@
 import asyncio
 import json
 import math
+from dataclasses import replace
+from xml.etree import ElementTree
 
 import ipywidgets
 import pytest
@@ -13,8 +15,10 @@ from course_lib.training import Run
 from course_lib.views import bar_figure, beta_slider, distance_figure, prefix_tree, text, watch
 from course_lib.views.canvas import Explorer, as_json
 from course_lib.views.chart import Scene, linear_axis, log_axis
+from course_lib.views.charts import bars
 from course_lib.views.scenes.responses import SLIDER_BETAS
-from course_lib.views.scenes.target import BetaScenes
+from course_lib.views.scenes.target import BetaScenes, training_scenes
+from course_lib.views.snapshot import as_svg, snapshot
 from tests.small_worlds import tables, uneven_world, world_of
 
 
@@ -76,3 +80,29 @@ def test_text_stays_text_in_figures_and_tables(monkeypatch):
 
 def test_infinity_is_sent_as_null():
     assert as_json((1.0, math.inf, math.nan)) == [1.0, None, None]
+
+
+@given(tables, st.text(max_size=8))
+def test_a_snapshot_is_valid_svg_whatever_the_text_and_its_bars_are_to_scale(table, label):
+    responses = BetaScenes(world := world_of(table))(0.5, world.prompts[0]).charts[0]
+    chart = replace(responses, x=replace(responses.x, label=label))
+    svg = ElementTree.fromstring(as_svg(chart, 400))
+    first, *_, last = (
+        float(text.get("x")) for text in svg.findall("{*}text")[: len(chart.x.ticks)]
+    )
+    unit = (last - first) / (chart.x.high - chart.x.low)
+    drawn = [float(bar.get("width")) / unit for bar in svg.findall(".//{*}rect")]
+    assert drawn == approx([x for mark in chart.marks for x in mark.x], abs=0.005)
+
+
+def test_a_snapshot_keeps_text_as_text():
+    chart = bars("<i>", ["<i>"], {"<i>": [1.0]})
+    assert "<i>" not in snapshot(Scene([chart], "<i>"), "<i>", "name").replace("<i>This is", "")
+
+
+def test_at_beta_0_the_live_view_draws_the_reward_and_says_why(toy):
+    run = Run(RLOO(), toy, beta=0, steps=5).train(progress=False)
+    scene = training_scenes(run)("make 7")
+    assert scene.charts[1].marks[0].y == [checkpoint.reward for checkpoint in run.history]
+    assert "the KL to π* is infinite" in scene.caption and "inf " not in scene.caption + repr(run)
+    assert "infinitely far" in distance_figure("", {"rloo": run}).data[0].name

@@ -51,6 +51,11 @@ class Prediction:
     error: float | None = None
     policy: Policy | None = None
 
+    @property
+    def kl_to_target(self) -> float | None:
+        """That of `end`, if there is one."""
+        return None if self.end is None else self.end.kl_to_target
+
     def __repr__(self) -> str:
         if self.end is None:
             return f"<{self.method}: {self.why}>"

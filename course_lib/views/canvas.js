@@ -136,7 +136,9 @@ export function mount(el, current) {
 }
 
 function render({ model, el }) {
-  const { redraw, unmount } = mount(el, () => model.get("scene"));
+  add(el, "style", {}, `.${model.get("snapshot_class")} { display: none }`);
+  el.style.width = "100%";
+  const { redraw, unmount } = mount(add(el, "div"), () => model.get("scene"));
   model.on("change:scene", redraw);
   return unmount;
 }

@@ -5,6 +5,7 @@ Redrawing with plotly is too slow to follow a slider; docs/measurements.md has t
 
 import contextlib
 import math
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -12,10 +13,12 @@ from typing import Any
 
 import ipywidgets as widgets
 import traitlets
-from IPython.display import display
+from IPython.display import display, update_display
 
 from course_lib.views import host
 from course_lib.views.chart import Scene
+from course_lib.views.controls import describe, with_readout
+from course_lib.views.snapshot import snapshot
 
 if host.HAS_ANYWIDGET:
     from anywidget import AnyWidget
@@ -30,10 +33,15 @@ class Canvas(AnyWidget):
     _esm = SCRIPT
     _css = STYLE
     scene = traitlets.Dict().tag(sync=True)
+    snapshot_class = traitlets.Unicode().tag(sync=True)
 
 
 class Explorer(widgets.VBox):
-    """Shows `scene(**values of the controls)`, and again whenever a control changes."""
+    """Shows `scene(**values of the controls)`, and again whenever a control changes.
+
+    A saved notebook does not keep a widget. So a snapshot of the scene is shown below it, and kept
+    up to date, and the widget hides that for as long as it is alive.
+    """
 
     def __init__(
         self,
@@ -42,9 +50,11 @@ class Explorer(widgets.VBox):
         schedule: Callable[[Callable[[], None]], object] = lambda redraw: redraw(),
         **controls: widgets.ValueWidget,
     ) -> None:
-        self.scene_at, self.controls, self.canvas = scene, controls, Canvas()
-        self.trains = False
-        bar = widgets.Box([*controls.values(), *buttons], layout={"flex_flow": "row wrap"})
+        self.scene_at, self.controls = scene, controls
+        self.canvas = Canvas(snapshot_class=f"snapshot-{uuid.uuid4().hex}")
+        self.trains = self._has_snapshot = False
+        parts = [*map(with_readout, controls.values()), *buttons]
+        bar = widgets.Box(parts, layout={"flex_flow": "row wrap"})
         super().__init__([bar, self.canvas])
         self.redraw()
         for control in controls.values():
@@ -54,11 +64,25 @@ class Explorer(widgets.VBox):
         with self.showing_errors():
             self._shown = self.scene_at(**{name: c.value for name, c in self.controls.items()})
             self.canvas.scene = as_json(self._shown)
+            if self._has_snapshot:
+                update_display(self._snapshot(), raw=True, display_id=self.canvas.snapshot_class)
 
-    @property
-    def _ipython_display_(self) -> Callable[[], None] | None:
-        """IPython calls this in place of showing the widget, if it is there."""
-        return getattr(super(), "_ipython_display_", None) if host.is_live() else self._show_still
+    def _ipython_display_(self) -> None:
+        """IPython calls this to show the widget."""
+        if not host.is_live():
+            self._show_still()
+            return
+        if hasattr(super(), "_ipython_display_"):  # ipywidgets 7
+            super()._ipython_display_()
+        else:
+            display(self._repr_mimebundle_(), raw=True)
+        display(self._snapshot(), raw=True, display_id=self.canvas.snapshot_class)
+        self._has_snapshot = True
+
+    def _snapshot(self) -> dict[str, str]:
+        settings = "; ".join(map(describe, self.controls.values()))
+        picture = snapshot(self._shown, settings, self.canvas.snapshot_class)
+        return {"text/html": picture, "text/plain": self._shown.caption}
 
     def _show_still(self) -> None:
         from course_lib.views.to_plotly import to_plotly

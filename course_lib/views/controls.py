@@ -12,8 +12,9 @@ from course_lib.views.scenes.responses import SLIDER_BETAS, prompt_row, reward_s
 _WHOLE_LABEL = {"description_width": "initial"}
 
 
-def _sized(width: int) -> dict[str, object]:
-    return {"layout": {"width": f"{width}px", "margin": "2px 18px 2px 0"}, "style": _WHOLE_LABEL}
+def _sized(width: int, gap: int = 18) -> dict[str, object]:
+    layout = {"width": f"{width}px", "margin": f"2px {gap}px 2px 0"}
+    return {"layout": layout, "style": _WHOLE_LABEL}
 
 
 def beta_control(
@@ -40,7 +41,26 @@ def slider(label: str, value: float, low: float, high: float, step: float) -> wi
 
 def notches(label: str, value: float, options: Sequence[float]) -> widgets.SelectionSlider:
     named = [(f"{option:,g}", option) for option in options]
-    return widgets.SelectionSlider(options=named, value=value, description=label, **_sized(360))
+    return widgets.SelectionSlider(
+        options=named, value=value, description=label, readout=False, **_sized(280, gap=6)
+    )
+
+
+def with_readout(control: widgets.Widget) -> widgets.Widget:
+    """A notched slider's own readout takes typing and ignores it, so it gets a plain label."""
+    if not isinstance(control, widgets.SelectionSlider):
+        return control
+    readout = widgets.Label(layout={"width": "74px"})
+    widgets.dlink((control, "label"), (readout, "value"))
+    return widgets.HBox([control, readout])
+
+
+def describe(control: widgets.ValueWidget) -> str:
+    """A control's setting, in the words that the control shows."""
+    value = getattr(control, "label", None) or control.value
+    if isinstance(value, bool):
+        value = "on" if value else "off"
+    return f"{control.description}: {f'{value:.3g}' if isinstance(value, float) else value}"
 
 
 def menu(label: str, value: object, options: Sequence[object]) -> widgets.Dropdown:

@@ -1,5 +1,6 @@
 """Still figures: data in, plotly figure out."""
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, SupportsFloat
@@ -61,6 +62,8 @@ def distance_figure(
     for (name, some), colour in zip(runs.items(), colours(list(runs)), strict=True):
         histories = [run.history for run in ([some] if isinstance(some, Run) else some)]
         moments = [m for m in zip(*histories, strict=False) if by == "step" or m[0].samples]
+        if moments and math.isinf(moments[-1][0].kl_to_target):
+            name += " (infinitely far: its π* rules out responses that it may write)"
         curves[name] = (
             [getattr(moment[0], by) for moment in moments],
             [statistics.median(c.kl_to_target for c in moment) for moment in moments],

@@ -2,6 +2,7 @@
 
 import html
 import inspect
+import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -38,6 +39,8 @@ def with_code(text: str) -> str:
 def _cell(value: Any, digits: int) -> str:
     value = value.item() if hasattr(value, "item") else value
     if not isinstance(value, float):
-        return str(value)
+        return "none" if value is None else str(value)
+    if math.isinf(value):
+        return "∞" if value > 0 else "−∞"
     tiny = 0 < abs(value) < 10**-digits
     return (f"{value:.1e}" if tiny else f"{value:.{digits}f}").replace("-", "−")

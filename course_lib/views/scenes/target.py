@@ -1,5 +1,6 @@
 """What the β slider and the live view show, computed apart from any widget."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from course_lib.core import World
 from course_lib.exact import Target
 from course_lib.training import Run
 from course_lib.views import charts
-from course_lib.views.chart import LOG_FLOOR, Mark, Scene, linear_axis, log_axis
+from course_lib.views.chart import LOG_FLOOR, Chart, Mark, Scene, linear_axis, log_axis
 from course_lib.views.scenes.responses import (
     ResponseRows,
     prompt_row,
@@ -69,18 +70,16 @@ def training_scenes(run: Run) -> Callable[[str], Scene]:
     rewards = run.target.rewards
     ref_logp, best = target.ref_logp, target.logp
 
-    steps, distances = [c.step for c in run.history], [c.kl_to_target for c in run.history]
-    title = "How far from π*, over all prompts?"
-    curve = replace(
-        charts.lines(title, {name: (steps, distances)}, "", "", log_y=True),
-        x=linear_axis("step", [0, run.steps]),
-        y=log_axis(charts.DISTANCE_LABEL, [0.01, 1, *(max(d, LOG_FLOOR) for d in distances)]),
-    )
+    curve, standing = _progress(run)
     caption = (
-        f"Step {run.step:,} of {run.steps:,}. Over all prompts: {nats(distances[-1])} nats from π* "
-        f"(at first {nats(distances[0])}); reward {run.latest.reward:.3f} "
-        f"(π* earns {target.reward.mean():.3f})."
+        f"Step {run.step:,} of {run.steps:,}. Over all prompts: {standing}; reward "
+        f"{run.latest.reward:.3f} (π* earns {target.reward.mean():.3f})."
     )
+    if run.latest.kl_to_target == math.inf:
+        caption += (
+            f" At β = {target.beta:g}, π* gives no probability to some responses that this policy "
+            "may still write, so the KL to π* is infinite."
+        )
 
     def scene(prompt: str) -> Scene:
         row = prompts.index(prompt)
@@ -90,3 +89,18 @@ def training_scenes(run: Run) -> Callable[[str], Scene]:
         return Scene([responses, replace(curve, height=responses.height)], caption)
 
     return scene
+
+
+def _progress(run: Run) -> tuple[Chart, str]:
+    """The distance from π* so far or, where that is infinite, the reward."""
+    name, steps = run.route.name, [c.step for c in run.history]
+    distances, x_axis = [c.kl_to_target for c in run.history], linear_axis("step", [0, run.steps])
+    if distances[-1] == math.inf:
+        rewards = {name: (steps, [c.reward for c in run.history])}
+        chart = charts.lines("How much reward, over all prompts?", rewards, "", "expected reward")
+        return replace(chart, x=x_axis), f"{nats(run.latest.kl_to_reference)} nats from π_ref"
+    floored = [max(distance, LOG_FLOOR) for distance in distances]
+    chart = charts.lines("How far from π*, over all prompts?", {name: (steps, floored)}, "", "")
+    y_axis = log_axis(charts.DISTANCE_LABEL, [0.01, 1, *floored])
+    standing = f"{nats(distances[-1])} nats from π* (at first {nats(distances[0])})"
+    return replace(chart, x=x_axis, y=y_axis), standing
