@@ -12,6 +12,7 @@ import nbformat
 
 from course_lib.grading.stubs import make_stub
 from tools import ROOT
+from tools.claim_cells import FOLDED, is_claims
 from tools.recording import PLOTLY, WIDGET, read_recordings
 
 MAX_BYTES = 1_200_000
@@ -36,6 +37,8 @@ def _notebook_problems(path: Path) -> Iterator[str]:
         yield "was not run from top to bottom"
     if "widgets" in notebook.metadata or kinds & {PLOTLY, WIDGET}:
         yield "stores a widget or a plotly figure in place of its picture"
+    if any(is_claims(cell) and not FOLDED.items() <= cell.metadata.items() for cell in code):
+        yield "has a cell of claims that is not folded"
     if any("the quick budget" in str(cell.outputs) for cell in code):
         yield "stores outputs from the quick budget"
     if not set(read_recordings(path)) <= {cell.id for cell in code}:

@@ -1,6 +1,6 @@
 """A pytest plugin: each notebook runs under nbval, and then its widgets are swept.
 
-Outputs are not compared, since timings and samples differ; the notebooks assert their claims.
+Outputs are not compared, since timings and samples differ; the notebooks check their claims.
 """
 
 import os
@@ -34,6 +34,7 @@ class SweptNotebook(IPyNbFile):
 def pytest_configure(config: pytest.Config) -> None:
     config.option.nbval_current_env = True
     os.environ.setdefault("COURSE_BUDGET", "quick")
+    os.environ.setdefault("COURSE_STRICT", "1")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

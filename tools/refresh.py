@@ -6,6 +6,7 @@ and then regenerates the stubs.
 
 import base64
 import json
+import os
 import sys
 import tempfile
 from collections import defaultdict
@@ -18,7 +19,9 @@ from nbclient import NotebookClient
 from nbformat import NotebookNode
 
 from course_lib.files import write_whole
+from course_lib.views.snapshot import HINT
 from tools import ROOT, stubs
+from tools.claim_cells import FOLDED, is_claims
 from tools.lab import chromium
 from tools.pictures import Camera
 from tools.recording import PLOTLY, WIDGET, Recording, replay, write_recordings
@@ -86,6 +89,8 @@ def normalise(notebook: NotebookNode, camera: Camera) -> None:
     notebook.metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}}
     for cell in notebook.cells:
         cell.metadata = {key: value for key, value in cell.metadata.items() if key == "tags"}
+        if is_claims(cell):
+            cell.metadata.update(FOLDED)
         if cell.cell_type == "code":
             cell.outputs = [new for old in cell.outputs for new in _stored(old, states, camera)]
 
@@ -99,8 +104,13 @@ def _stored(output: NotebookNode, states: dict[str, Any], camera: Camera) -> Ite
         has_controls = any("description" in part for part in parts)
         for scene in (part["scene"] for part in parts if "scene" in part):
             yield _picture(camera.scene(scene, has_controls), scene["caption"])
-    elif output.get("name") != "stderr":
+    elif output.get("name") != "stderr" and not is_snapshot(output):
         yield output
+
+
+def is_snapshot(output: NotebookNode) -> bool:
+    """What a live widget leaves for a reader's own saved copy. Ours has the picture instead."""
+    return HINT in output.get("data", {}).get("text/html", "")
 
 
 def _parts(model_id: str, states: dict[str, Any]) -> Iterator[str]:
@@ -123,6 +133,7 @@ def _copy_the_race_for_the_readme() -> None:
 
 
 def main(names: list[str]) -> None:
+    os.environ["COURSE_STRICT"] = "1"
     everything = sorted([*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("solutions/*.ipynb")])
     for path in [Path(name).resolve() for name in names] or everything:
         if path.parent.name == "exercises":

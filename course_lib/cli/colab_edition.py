@@ -52,6 +52,8 @@ def edition(name: str, text: str, source: Source) -> str:
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             cell.source = without_relative_links(cell.source, posixpath.dirname(name))
+        elif cell.metadata.get("jupyter", {}).get("source_hidden"):  # Colab's way to fold a cell
+            cell.source, cell.metadata.cellView = cell.source.replace("#", "# @title", 1), "form"
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     needs = [need for need, sign in _SIGNS_OF_NEED.items() if sign.search(code)]
     notebook.cells.insert(0, nbformat.v4.new_code_cell(first_cell(source, needs), id="colab"))

@@ -2,6 +2,7 @@
 
 from course_lib.views.audit_report import show_audit
 from course_lib.views.cards import method_card
+from course_lib.views.claims import claim
 from course_lib.views.figures import bar_figure, distance_figure, frontier_figure, line_figure
 from course_lib.views.lessons import (
     clip_widget,
@@ -22,6 +23,7 @@ from course_lib.views.widgets import beta_slider, prefix_tree
 __all__ = [
     "bar_figure",
     "beta_slider",
+    "claim",
     "clip_widget",
     "critic_widget",
     "distance_figure",

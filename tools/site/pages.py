@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from nbformat import NotebookNode
 
 from course_lib.cli.colab_source import Source
+from tools.claim_cells import is_claims
 from tools.recording import PLOTLY, WIDGET, Recording
 from tools.site.links import page_of, relative
 from tools.site.published import COLAB, Notebook
@@ -83,7 +84,7 @@ def _links(path: str, colab: Source | None) -> str:
 def _cell(cell: NotebookNode, recording: Recording | None) -> Iterator[str]:
     if cell.cell_type == "markdown":
         yield cell.source
-    elif cell.cell_type == "code" and cell.source.strip():
+    elif cell.cell_type == "code" and cell.source.strip() and not is_claims(cell):
         yield _fenced("python", cell.source)
         figures = [o for o in cell.outputs if {"image/png", WIDGET} & set(o.get("data", ()))]
         for output in cell.outputs:
