@@ -221,6 +221,7 @@ def test_a_saved_notebook_reopens_with_each_figure_as_it_last_stood(lab, is_trus
         "await watch(Run(RLOO(), toy_world(), steps=20))",
         "def capped_k3(*given):\n    return BY_NAME['capped_k3'].solution(*given)\n"
         "train_with(capped_k3)",
+        "bar_figure('A still figure', ['a'], {'b': [1]})",
     ]
     with lab.run(*cells, height=2400) as page:
         captions = page.locator(".course-scene .caption")
@@ -229,6 +230,7 @@ def test_a_saved_notebook_reopens_with_each_figure_as_it_last_stood(lab, is_trus
         expect(captions.first).to_contain_text("β = 0.42,")
         expect(page.locator(".course-snapshot").first).to_contain_text("β: 0.42")
         expect(page.locator(".course-snapshot:visible")).to_have_count(0)
+        page.locator(".js-plotly-plot").wait_for()
         last_seen = captions.all_text_contents()
         command(page, "docmanager:save")
         name = page.evaluate("jupyterapp.shell.currentWidget.context.path")
@@ -241,11 +243,12 @@ def test_a_saved_notebook_reopens_with_each_figure_as_it_last_stood(lab, is_trus
         expect(snapshots).to_have_count(3)
         for snapshot, caption in zip(snapshots.all(), last_seen, strict=True):
             expect(snapshot).to_contain_text(caption)
-            expect(snapshot).to_contain_text("Run the cell again")
+            expect(snapshot).to_contain_text("rerun the notebook")
         page.wait_for_function(
             "[...document.querySelectorAll('.course-snapshot img')]"
             ".filter(picture => picture.naturalWidth > 0).length === 6"
         )
+        expect(page.locator(".js-plotly-plot")).to_contain_text("A still figure")
         dead = page.get_by_text("Error displaying widget")
         expect(dead).to_have_count(3 if is_trusted else 0)
         assert not any(error.is_visible() for error in dead.all())

@@ -27,8 +27,8 @@ FALSE = [
     ([1], {"equals": [1, 1]}, "1, 1. Here it is 1."),
     ("elsewhere", {"equals": "target"}, "target. Here it is elsewhere."),
     (torch.arange(100.0), {"below": 3}, "below 3. Here it is from 0 to 99."),
-    (math.nan, {"below": 1}, "below 1. Here it is nan."),
-    (math.inf, {"equals": 0, "within": 1}, "0, to within 1. Here it is inf."),
+    (math.nan, {"below": 1}, "below 1. Here it is not a number."),
+    (math.inf, {"equals": 0, "within": 1}, "0, to within 1. Here it is infinite."),
     ([], {"above": 0}, "above 0. Here it is empty."),
 ]
 

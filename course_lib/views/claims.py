@@ -13,6 +13,7 @@ from course_lib.errors import InputError, first_line
 from course_lib.views.style import SKY
 
 MOST_SHOWN = 8  # of a long list of values
+_IN_WORDS = {"nan": "not a number", "inf": "infinite"}
 
 
 def claim(
@@ -87,4 +88,5 @@ def _written(values: np.ndarray) -> str:
     if len(items) > MOST_SHOWN and values.dtype.kind in "fi":
         return f"from {values.min():.4g} to {values.max():.4g}"
     words = [f"{item:.4g}" if isinstance(item, float) else str(item) for item in items]
+    words = [_IN_WORDS.get(word, word) for word in words]
     return ", ".join(words[:MOST_SHOWN] + ["…"] * (len(words) > MOST_SHOWN)) or "empty"

@@ -12,7 +12,7 @@ from html import escape
 from course_lib.views.chart import Axis, Chart, Mark, Scene
 from course_lib.views.style import FONT, GRID, INK
 
-HINT = "This is the figure as it last stood. Run the cell again for the live one."
+HINT = "This is the figure as it last stood. For the live one, rerun the notebook down to here."
 WIDTH = 860  # of all the charts together
 CHARACTER = 7  # pixels; there is no browser here to measure text
 # JupyterLab writes "Error displaying widget" in place of a widget whose kernel has gone.
@@ -20,6 +20,7 @@ _HIDE_DEAD_WIDGET = (
     "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .course-snapshot)"
     " > .jp-OutputArea-output:not(:has(*)) { display: none }</style>"
 )
+_KEYS = {"bars": "■", "line": "━", "dashes": "╍", "rings": "○"}
 
 Scale = Callable[[float], float]
 
@@ -38,7 +39,7 @@ def snapshot(scene: Scene, settings: str, css_class: str) -> str:
 
 def _chart(chart: Chart, width: int) -> str:
     legend = " &emsp; ".join(
-        f'<span style="color: {mark.colour}">{"■" if mark.kind == "bars" else "●"}</span>'
+        f'<span style="color: {mark.colour}">{_KEYS.get(mark.kind, "●")}</span>'
         f"&nbsp;{escape(mark.name)}"
         for mark in chart.marks
         if mark.name
