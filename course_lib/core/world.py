@@ -53,6 +53,7 @@ class World(Protocol):
     reward: Reward
     defaults: Defaults
     is_counted: bool
+    is_neural: bool  # its policies are networks, and not lookup tables
 
     @property
     def enumeration(self) -> Enumeration: ...

@@ -102,6 +102,7 @@ class GrammarWorld(TableWorld):
     """The reference and the reward never change, so they are scored once and looked up."""
 
     defaults = Defaults(beta=0.25, steps=170, learning_rate=3e-4, group=64)
+    is_neural = True
 
     @explaining_memory("the number of prompts or of choices in the slots, or trained_blocks")
     def __init__(

@@ -101,6 +101,7 @@ class TableWorld:
 
     defaults = Defaults(beta=0.5, steps=1000, learning_rate=0.05, group=8)
     is_counted = True
+    is_neural = False
 
     def __init__(self, tree: PrefixTree, logits: PerBranch, rewards: PerResponse) -> None:
         self._tree, self._logits = tree, logits

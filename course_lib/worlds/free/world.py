@@ -55,6 +55,7 @@ class FreeWorld:
     """`score` gives a number from 0 to 1 for each whole text, prompt and response together."""
 
     is_counted = False
+    is_neural = True
 
     def __init__(
         self,
