@@ -1,5 +1,6 @@
 """An audit from start to end, and the same as an assertion."""
 
+import math
 from collections.abc import Collection
 from typing import Literal
 
@@ -21,6 +22,7 @@ from course_lib.core.settings import check_between, check_choice, check_count, c
 from course_lib.errors import InputError
 from course_lib.exact import Target
 from course_lib.worlds import toy_world
+from course_lib.worlds.tree import tree_of
 
 MAX_TOKENS = 5_000_000  # prompts × responses × tokens × group
 MAX_REACH = 1e6  # the range of r/β
@@ -119,14 +121,14 @@ def assert_aims_at_target(
 
 
 def _prepare(world: World, beta: float, group: int) -> tuple[Task, Ruler]:
-    target = Target(world, check_positive("beta (β)", beta))
-    check_finite(target.rewards[target.ref_logp.isfinite()])
-    size = world.enumeration.batch.mask.numel() * check_count("group", group)
+    target, tree = Target(world, check_positive("beta (β)", beta)), tree_of(world)
+    size = math.prod(tree.layout.shape) * tree.depth * check_count("group", group)
     if size > MAX_TOKENS:
         raise InputError(
             f"Too large to audit: prompts × responses × tokens × group is {size:,}, and the limit "
             f"is {MAX_TOKENS:,}. Use fewer prompts or a smaller group."
         )
+    check_finite(target.rewards[target.ref_logp.isfinite()])
     ruler = Ruler(target)
     if ruler.reach == 0:
         raise InputError(

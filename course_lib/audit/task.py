@@ -30,11 +30,11 @@ class Task:
 
     @classmethod
     def of(cls, world: World, target: Target, group: int) -> Self:
-        tree = levels(world)
+        tree, cell = levels(world), world.enumeration.rows.cell
         path = np.full((target.logp.numel(), len(tree)), -1)
         node, reference = np.zeros(0, np.int64), np.zeros(0)
         for position, level in enumerate(tree):
-            path[level.responses, position] = len(node) + level.branch
+            path[cell[level.responses], position] = len(node) + level.branch
             node = np.append(node, level.node + node.max(initial=-1) + 1)
             reference = np.append(reference, level.ref_logp)
         return cls(

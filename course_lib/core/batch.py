@@ -1,13 +1,13 @@
 """Responses to prompts, as tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from course_lib.core.shapes import PerToken, TokenIds
+from course_lib.core.shapes import PerSample, PerToken, TokenIds
 from course_lib.errors import InputError
 
 FROM_ANOTHER_WORLD = (
@@ -44,6 +44,20 @@ class Batch(ABC):
     @abstractmethod
     def take_prompts(self, rows: Sequence[int]) -> "Batch":
         """Some of the prompts, each with its whole group."""
+
+    def per_response(self, score: Callable[["Batch"], PerSample]) -> PerSample:
+        """`score(self)`, for a function that scores each response alone.
+
+        A batch that is mostly padding may call it on smaller ones, which hold little padding.
+        """
+        return score(self)
+
+    def reordered(self, order: Callable[["Batch"], Tensor]) -> "Batch":
+        """`take(order(self))`, for a function that puts each group in an order of its own.
+
+        A large batch may call it on a few prompts at a time, from the first to the last.
+        """
+        return self.take(order(self))
 
     def __repr__(self) -> str:
         return f"<batch of {self.group:,} responses to each of {len(self.prompts):,} prompts>"

@@ -43,10 +43,15 @@ class RewardModel(Protocol):
 
 @dataclass(frozen=True)
 class Reward:
-    """r(x, y), one number a response. No response earns more than `upper_bound`, if given."""
+    """r(x, y), one number a response. No response earns more than `upper_bound`, if given.
+
+    If it `is_pointwise`, a response's reward depends on nothing else in its batch, so a large batch
+    may be scored in parts. A user's function may count on seeing every prompt, in order.
+    """
 
     score: Callable[[Batch], PerSample]
     upper_bound: float | None = None
+    is_pointwise: bool = field(default=False, kw_only=True, repr=False)
 
     def __call__(self, batch: Batch) -> PerSample:
         return self.score(batch)
@@ -62,6 +67,7 @@ class LearnedReward(Reward):
     """It keeps its `model`, from which a world may start a critic."""
 
     model: RewardModel = field(kw_only=True, repr=False)
+    is_pointwise: bool = field(default=True, kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """What the training loop and the exact tools ask of a world."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from jaxtyping import Int
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from course_lib.core.batch import Batch
 from course_lib.core.problem import Critic, Policy, Reward, RewardModel, TrainablePolicy
-from course_lib.core.shapes import PerResponse, PerSample
+from course_lib.core.ragged import Rows
+from course_lib.core.shapes import Flat, PerResponse, PerSample
 
 
 @dataclass(frozen=True)
@@ -18,14 +21,33 @@ class Enumeration:
 
     A prompt with fewer responses than the widest has its row filled up with blanks that have
     probability 0 under every policy, so a sum over the response axis needs no mask.
+
+    The library itself works on flat tensors, which `rows` describes, and so pays for no blanks.
+    Where they would be most of `batch`, `listing` holds each response in a row of its own.
     """
 
     batch: Batch
     responses: tuple[tuple[str, ...], ...]
+    listing: Batch | None = field(default=None, kw_only=True, repr=False)
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows([len(texts) for texts in self.responses])
 
     def logp(self, policy: Policy) -> PerResponse:
         """log π(y|x), by the chain rule."""
-        return policy.logp(self.batch).sum(-1)
+        return self.rows.padded(self.flat_logp(policy), -math.inf)
+
+    def flat_logp(self, policy: Policy) -> Flat:
+        return self._flat(lambda all_: all_.per_response(lambda some: policy.logp(some).sum(-1)))
+
+    def flat_rewards(self, reward: Reward) -> Flat:
+        return self._flat(reward) if reward.is_pointwise else self.rows.flat(reward(self.batch))
+
+    def _flat(self, score: Callable[[Batch], PerSample]) -> Flat:
+        if self.listing is None:
+            return self.rows.flat(score(self.batch))
+        return score(self.listing).flatten()
 
 
 @dataclass(frozen=True)
@@ -65,7 +87,7 @@ class World(Protocol):
     def new_policy(self) -> TrainablePolicy:
         """A trainable copy of the reference."""
 
-    def policy_from(self, logp: PerResponse) -> Policy:
+    def policy_from(self, logp: PerResponse | Flat) -> Policy:
         """The fixed policy that gives the enumeration's responses these log-probabilities."""
 
     def new_critic(self) -> Critic:

@@ -35,7 +35,9 @@ def reward_spread(source: World | EstimatedTarget) -> float:
         variance, size = source.rewards.var(-1), source.rewards.abs().max()
     else:
         start = Target(source, math.inf)
-        variance = expectation(start.ref_logp, (start.rewards - start.reward[:, None]).square())
+        rows = source.enumeration.rows
+        deviation = start.flat_rewards - start.reward[rows.row]
+        variance = rows.reduce(expectation, start.flat_ref_logp, deviation.square())
         size = start.reward.abs().max()
     if variance.mean().sqrt() <= 1e-12 * size:
         raise InputError(

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from course_lib.core import Batch, Comparisons, World
-from course_lib.core.shapes import Floats, Ints, PerResponse
+from course_lib.core import Comparisons, World
+from course_lib.core.shapes import Flat, Floats, Ints
 from course_lib.routes import Rejection
 
 
@@ -12,39 +12,42 @@ class NoEnd(Exception):
     """The loss has no single finite optimum. The message says why."""
 
 
-def kept_logp(route: Rejection, world: World) -> PerResponse:
+def kept_logp(route: Rejection, world: World) -> Flat:
     """Each response's share of the kept samples."""
-    columns = world.locate(route.kept)
-    counted = torch.arange(route.kept.group) < route.counts
-    shares = torch.zeros(len(columns), world.enumeration.batch.group, dtype=torch.float64)
-    return shares.scatter_add(1, columns, counted.double() / route.counts).log()
+    rows = world.enumeration.rows
+    shares = torch.zeros(rows.total, dtype=torch.float64)
+    for number, row in enumerate(rows):
+        count = int(route.counts[number])
+        columns = world.locate(route.kept.take_prompts([number]))[0, :count]
+        shares[row] = columns.bincount(minlength=row.stop - row.start).double() / count
+    return shares.log()
 
 
-def fitted_scores(data: Comparisons, world: World) -> tuple[PerResponse, float]:
+def fitted_scores(data: Comparisons, world: World) -> tuple[Flat, float]:
     """The Bradley–Terry scores that fit the pairs best, and their last change while iterating."""
-    possible = world.enumeration.logp(world.reference).isfinite().numpy()
+    listed = world.enumeration
+    possible = listed.flat_logp(world.reference).isfinite().numpy()
     scores, change = np.zeros(possible.shape), 0.0
-    for row, prompt in enumerate(world.prompts):
+    rows_of: dict[str, list[int]] = {prompt: [] for prompt in world.prompts}
+    for number, prompt in enumerate(data.chosen.prompts):
+        rows_of.setdefault(prompt, []).append(number)
+    for prompt, texts, row in zip(world.prompts, listed.responses, listed.rows, strict=True):
         columns = np.flatnonzero(possible[row])
         winners, losers = (
-            _columns_for(prompt, side, world) for side in (data.chosen, data.rejected)
+            world.locate(side.take_prompts(rows_of[prompt])).flatten().numpy()
+            for side in (data.chosen, data.rejected)
         )
-        if not possible[row, winners].all() or not possible[row, losers].all():
+        if not np.isin(winners, columns).all() or not np.isin(losers, columns).all():
             raise NoEnd(f"A pair for {prompt!r} holds a response that the reference rules out.")
         pairs = columns.searchsorted(winners) * len(columns) + columns.searchsorted(losers)
         pairs, counts = np.unique(pairs[winners != losers], return_counts=True)
         winners, losers = np.divmod(pairs, len(columns))
-        names = [world.enumeration.responses[row][column] for column in columns]
+        names = [texts[column] for column in columns]
         _require_optimum(prompt, names, winners, losers)
         if len(columns) > 1:
-            scores[row, columns], moved = _fit(winners, losers, counts)
+            scores[row][columns], moved = _fit(winners, losers, counts)
             change = max(change, moved)
     return torch.from_numpy(scores), change
-
-
-def _columns_for(prompt: str, side: Batch, world: World) -> Ints:
-    rows = [row for row, other in enumerate(side.prompts) if other == prompt]
-    return world.locate(side.take_prompts(rows)).flatten().numpy()
 
 
 def _require_optimum(prompt: str, names: list[str], winners: Ints, losers: Ints) -> None:

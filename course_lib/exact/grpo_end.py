@@ -16,12 +16,13 @@ import numpy as np
 import torch
 
 from course_lib.core import World
-from course_lib.core.shapes import Floats, PerResponse
+from course_lib.core.shapes import Flat, Floats
 from course_lib.exact.expected_advantage import ExpectedAdvantage
 from course_lib.exact.prefixes import Level, levels, most_in_node
 from course_lib.maths import k2, k3
 from course_lib.maths.estimators import Estimator
 from course_lib.routes import GRPO
+from course_lib.worlds.tree import tree_of
 
 MOST_PASSES = 300
 
@@ -61,41 +62,41 @@ BALANCES: dict[Estimator, Callable[[Level, Floats, Floats], Floats]] = {
 
 @dataclass(frozen=True)
 class End:
-    logp: PerResponse
-    previous_logp: PerResponse  # the pass before, to judge convergence by
+    logp: Flat
+    previous_logp: Flat  # the pass before, to judge convergence by
     is_exact: bool
 
 
 def grpo_end(route: GRPO, world: World, beta: float, seed: int = 0) -> End:
     listed, tree = world.enumeration, levels(world)
-    ref_logp = listed.logp(world.reference).numpy()
+    ref_logp = listed.flat_logp(world.reference).numpy()
     possible = np.isfinite(ref_logp)
-    lengths = listed.batch.mask.sum(-1).clamp_min(1).flatten().numpy()
+    lengths = tree_of(world).tokens.lengths[:-1].astype(float)
     weight = 1 / lengths if route.divide_by_length else np.ones_like(lengths)
-    rewards = world.reward(listed.batch).double().numpy()
+    rewards = listed.flat_rewards(world.reward).double().numpy()
+    rows = [row.start + np.flatnonzero(possible[row]) for row in listed.rows]
     expected = [
-        ExpectedAdvantage(row[where], route.group, route.divide_by_std, seed)
-        for row, where in zip(rewards, possible, strict=True)
+        ExpectedAdvantage(rewards[row], route.group, route.divide_by_std, seed) for row in rows
     ]
     is_exact = all(prompt.is_exact for prompt in expected)
 
     def backwards(probability: Floats) -> Floats:
         advantage = np.zeros_like(probability)
-        for row, where in enumerate(possible):
-            advantage[row, where] = expected[row](probability[row, where])
-        log_tail: Floats = np.where(possible, 0.0, -np.inf).ravel()  # log π(rest | prefix)
+        for row, of_row in zip(rows, expected, strict=True):
+            advantage[row] = of_row(probability[row])
+        log_tail: Floats = np.where(possible, 0.0, -np.inf)  # log π(rest | prefix)
         for level in reversed(tree):
-            mass = (np.exp(log_tail) * weight)[level.responses]
-            gain = np.bincount(level.branch, mass * advantage.ravel()[level.responses])
+            mass = np.exp(log_tail[level.responses]) * weight[level.responses]
+            gain = np.bincount(level.branch, mass * advantage[level.responses])
             leash = beta * np.bincount(level.branch, mass)
             log_tail[level.responses] += BALANCES[route.k](level, gain, leash)[level.branch]
-        return log_tail.reshape(probability.shape)
+        return log_tail
 
     probability, logp, pace, last_move = np.exp(ref_logp), ref_logp, 0.7, np.zeros_like(ref_logp)
     for _ in range(MOST_PASSES):
         previous, logp = logp, backwards(probability)
         move = np.exp(logp) - probability
-        if np.abs(move).sum(-1).max() * pace < (1e-11 if is_exact else 1e-4):
+        if np.bincount(listed.rows.row, np.abs(move)).max() * pace < (1e-11 if is_exact else 1e-4):
             break
         if (move * last_move).sum() < -0.5 * np.square(last_move).sum():  # it overshot
             pace *= 0.6

@@ -13,7 +13,7 @@ import torch
 
 from course_lib import maths
 from course_lib.core import Policy, Route, World
-from course_lib.core.shapes import PerResponse
+from course_lib.core.shapes import Flat
 from course_lib.errors import InputError
 from course_lib.exact.choosing import beta_for_kl
 from course_lib.exact.data_end import NoEnd, fitted_scores, kept_logp
@@ -91,13 +91,13 @@ class _Predictor:
             why = "The best fit to the kept samples is their own distribution."
             return self._at(kept_logp(route, self.world), "closed-form", why)
         if isinstance(route, Distill):
-            logp = self.world.enumeration.logp(route.teacher).double()
+            logp = self.world.enumeration.flat_logp(route.teacher).double()
             return self._at(logp, "closed-form", "The student becomes its teacher.")
         if self.target.beta == 0:
             raise NoEnd("With β = 0 nothing holds the logits back, so no finite optimum exists.")
         if isinstance(route, DPO):
             scores, change = fitted_scores(route.data, self.world)
-            logp = maths.optimal_logp(self.target.ref_logp, scores, self.target.beta)
+            logp = self.target.optimum_for(scores)
             why = "This is π* for the Bradley–Terry reward that fits the pairs best."
             return self._at(logp, "fixed-point", why, change / self.target.beta)
         if isinstance(route, GRPO) and (route.kl_in, route.k) != ("reward", maths.k1):
@@ -110,7 +110,8 @@ class _Predictor:
             )
         if isinstance(route, PPO) and route.target_kl is not None:
             return self._at_kl(route.target_kl)
-        return self._at(self.target.logp, "closed-form", "Its expected gradient vanishes at π*.")
+        why = "Its expected gradient vanishes at π*."
+        return self._at(self.target.flat_logp, "closed-form", why)
 
     def _grpo(self, route: GRPO) -> Prediction:
         if (route.kl_in, route.k) == ("loss", maths.k1):
@@ -139,11 +140,12 @@ class _Predictor:
                 f"No π* is {goal:g} nats from the reference, so β falls without end."
             ) from None
         why = f"β adapts to {beta:.3g}, whose π* has the KL asked for."
-        return self._at(Target(self.world, beta).logp, "fixed-point", why)
+        return self._at(Target(self.world, beta).flat_logp, "fixed-point", why)
 
-    def _distance(self, logp: PerResponse) -> float:
-        return maths.kl(logp, self.target.logp).mean().item()
+    def _distance(self, logp: Flat) -> float:
+        rows = self.world.enumeration.rows
+        return rows.reduce(maths.kl, logp, self.target.flat_logp).mean().item()
 
-    def _at(self, logp: PerResponse, method: Method, why: str, error: float = 0.0) -> Prediction:
-        end = self.target.measure_logp(logp)
+    def _at(self, logp: Flat, method: Method, why: str, error: float = 0.0) -> Prediction:
+        end = self.target.measure_flat(logp)
         return Prediction(method, why, end, error, self.world.policy_from(logp))

@@ -8,11 +8,12 @@ import torch
 from course_lib.core import Policy, World
 from course_lib.core.shapes import Floats, Ints, PerToken
 from course_lib.maths import token_rewards
+from course_lib.worlds.tree import tree_of
 
 
 @dataclass(frozen=True)
 class Level:
-    """One token position. Responses are counted through the enumeration, row by row."""
+    """One token position. Responses are counted prompt by prompt, with no blanks."""
 
     responses: Ints  # those that can be drawn and have a token here
     branch: Ints  # for each of them, its prefix and token, numbered within the level
@@ -21,19 +22,12 @@ class Level:
 
 
 def levels(world: World) -> list[Level]:
-    batch = world.enumeration.batch
-    ref_logp = world.reference.logp(batch).flatten(0, 1).numpy()
-    tokens, real = batch.tokens.flatten(0, 1).numpy(), batch.mask.flatten(0, 1).numpy() > 0
-    real &= np.isfinite(ref_logp.sum(-1, keepdims=True))
-    prefix, vocabulary = np.arange(len(tokens)) // batch.group, tokens.max() + 1
-    found = []
-    for position in np.flatnonzero(real.any(0)):
-        here = np.flatnonzero(real[:, position])
-        keys = prefix[here] * vocabulary + tokens[here, position]
-        _, example, branch = np.unique(keys, return_index=True, return_inverse=True)
-        node = np.unique(prefix[here[example]], return_inverse=True)[1]
-        found.append(Level(here, branch, node, ref_logp[here[example], position]))
-        prefix[here] = branch
+    tree, found = tree_of(world), []
+    ref_logp = tree.branch_logp(world.reference)
+    for level in tree.levels():
+        node = np.unique(level.prefix, return_inverse=True)[1]
+        branches = tree.paths.values[level.places[level.example]]
+        found.append(Level(level.responses, level.branch, node, ref_logp[branches]))
     return found
 
 
@@ -56,7 +50,6 @@ def prefix_values(world: World, policy: Policy, beta: float) -> PerToken:
     weighted = (to_come * chance.exp()).numpy()
     values = np.zeros(weighted.shape)
     for position, level in enumerate(levels(world)):
-        nodes = level.node[level.branch]
-        means = np.bincount(nodes, weighted[level.responses, position])
-        values[level.responses, position] = means[nodes]
+        nodes, cells = level.node[level.branch], world.enumeration.rows.cell[level.responses]
+        values[cells, position] = np.bincount(nodes, weighted[cells, position])[nodes]
     return torch.from_numpy(values).view(logp.shape)

@@ -1,8 +1,9 @@
 """π* for a world and a β, in float64 and log space."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from course_lib.core import Policy, World
 from course_lib.core.settings import check_beta
-from course_lib.core.shapes import PerPrompt, PerResponse
+from course_lib.core.shapes import Flat, PerPrompt, PerResponse
 from course_lib.errors import InputError
 from course_lib.hardware.memory import explaining_memory
 from course_lib.maths import expectation, kl, log_partition, optimal_logp
@@ -33,38 +34,62 @@ class Target:
     reward                    (prompt)             E[r] under π*
     kl_to_reference           (prompt)             KL(π* ‖ π_ref)
     kl_from_reference         (prompt)             KL(π_ref ‖ π*), where training starts
+
+    The first three are made when asked for, from `flat_logp`, `flat_ref_logp` and `flat_rewards`.
     """
 
     def __init__(self, world: World, beta: float) -> None:
         self.beta = check_beta(beta)
-        self._world = world
-        self.ref_logp = self._logp_of(world.reference)
-        self.rewards: PerResponse = world.reward(world.enumeration.batch).detach().double()
-        self.logp: PerResponse = optimal_logp(self.ref_logp, self.rewards, self.beta)
-        self.log_z: PerPrompt = log_partition(self.ref_logp, self.rewards, self.beta)
-        self.reward: PerPrompt = expectation(self.logp, self.rewards)
-        self.kl_to_reference = _distance(self.logp, self.ref_logp)
-        self.kl_from_reference = _distance(self.ref_logp, self.logp)
+        self._world, self._rows = world, world.enumeration.rows
+        self.flat_ref_logp = ref_logp = self._logp_of(world.reference)
+        self.flat_rewards = rewards = world.enumeration.flat_rewards(world.reward).detach().double()
+        self.flat_logp = logp = self.optimum_for(rewards)
+        reduce = self._rows.reduce
+        self.log_z: PerPrompt = reduce(partial(log_partition, beta=self.beta), ref_logp, rewards)
+        self.reward: PerPrompt = reduce(expectation, logp, rewards)
+        self.kl_to_reference = reduce(_distance, logp, ref_logp)
+        self.kl_from_reference = reduce(_distance, ref_logp, logp)
+
+    @cached_property
+    def logp(self) -> PerResponse:
+        return self._rows.padded(self.flat_logp, -math.inf)
+
+    @cached_property
+    def ref_logp(self) -> PerResponse:
+        return self._rows.padded(self.flat_ref_logp, -math.inf)
+
+    @cached_property
+    def rewards(self) -> PerResponse:
+        return self._rows.padded(self.flat_rewards, 0.0)
 
     @cached_property
     def policy(self) -> Policy:
         """π* as a policy, to sample from or to score token by token."""
-        return self._world.policy_from(self.logp)
+        return self._world.policy_from(self.flat_logp)
+
+    def optimum_for(self, rewards: Flat) -> Flat:
+        """log π* for these rewards, with the same reference and β."""
+        optimum = partial(optimal_logp, beta=self.beta)
+        return self._rows.transform(optimum, self.flat_ref_logp, rewards)
 
     @explaining_memory("the number of the world's prompts or responses")
     def measure(self, policy: Policy) -> Measurement:
-        return self.measure_logp(self._logp_of(policy))
+        return self.measure_flat(self._logp_of(policy))
 
     def measure_logp(self, logp: PerResponse) -> Measurement:
+        return self.measure_flat(self._rows.flat(logp.expand(self._rows.shape)))
+
+    def measure_flat(self, logp: Flat) -> Measurement:
+        reduce = self._rows.reduce
         return Measurement(
-            kl_to_target=_distance(logp, self.logp).mean().item(),
-            kl_to_reference=_distance(logp, self.ref_logp).mean().item(),
-            reward=expectation(logp, self.rewards).mean().item(),
+            kl_to_target=reduce(_distance, logp, self.flat_logp).mean().item(),
+            kl_to_reference=reduce(_distance, logp, self.flat_ref_logp).mean().item(),
+            reward=reduce(expectation, logp, self.flat_rewards).mean().item(),
         )
 
     @torch.no_grad()
-    def _logp_of(self, policy: Policy) -> PerResponse:
-        return self._world.enumeration.logp(policy).double()
+    def _logp_of(self, policy: Policy) -> Flat:
+        return self._world.enumeration.flat_logp(policy).double()
 
     def __repr__(self) -> str:
         return (

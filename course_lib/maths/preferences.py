@@ -1,11 +1,14 @@
 """Bradley–Terry: the chance that one response is preferred is σ(its reward − the other's)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from course_lib.core.shapes import PerPrompt, PerResponse, PerSample, PerToken
+
+PAIRS_AT_ONCE = 2**20
 
 
 def preference_loss(chosen: PerSample, rejected: PerSample) -> PerSample:
@@ -21,7 +24,18 @@ def implied_reward(logp: PerToken, ref_logp: PerToken, beta: float) -> PerSample
 def win_rate(weight: PerResponse, score: PerResponse) -> PerResponse:
     """w_i = Σ_j q_j σ(s_i − s_j): how often each response beats one drawn from q."""
     rows = zip(weight, score, strict=True)
-    return torch.stack([(s[:, None] - s).sigmoid_() @ q for q, s in rows])
+    return torch.stack([_in_parts(_win_rates, q, s) for q, s in rows])
+
+
+def _win_rates(own: Tensor, q: Tensor, s: Tensor) -> Tensor:
+    return (own[:, None] - s).sigmoid_() @ q
+
+
+def _in_parts(sums: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, s: Tensor) -> Tensor:
+    """`sums` over all of a prompt's responses, for a few of them at a time."""
+    if len(s) ** 2 <= PAIRS_AT_ONCE:
+        return sums(s, q, s)
+    return torch.cat([sums(own, q, s) for own in s.split(1 + PAIRS_AT_ONCE // len(s))], dim=-1)
 
 
 def population_loss(weight: PerResponse, score: PerResponse, true_wins: PerResponse) -> PerPrompt:
@@ -34,11 +48,12 @@ def population_loss(weight: PerResponse, score: PerResponse, true_wins: PerRespo
 
 
 class _PairSum(torch.autograd.Function):
-    """L's first term. With its gradient written out, one prompt's pairs are in memory at a time."""
+    """L's first term. With its gradient written out, few pairs are in memory at a time."""
 
     @staticmethod
     def forward(context: Any, weight: PerResponse, score: PerResponse) -> PerPrompt:
-        sums = torch.stack([_sums_over_partners(q, s) for q, s in zip(weight, score, strict=True)])
+        rows = zip(weight, score, strict=True)
+        sums = torch.stack([_in_parts(_sums_over_partners, q, s) for q, s in rows])
         context.slope = 2 * weight * sums[:, 1]
         return (weight * sums[:, 0]).sum(-1)
 
@@ -47,12 +62,12 @@ class _PairSum(torch.autograd.Function):
         return None, outer[0][:, None] * context.slope
 
 
-def _sums_over_partners(q: Tensor, s: Tensor) -> Tensor:
-    """For each i: Σ_j q_j log(e^s_i + e^s_j), and its win rate."""
+def _sums_over_partners(own: Tensor, q: Tensor, s: Tensor) -> Tensor:
+    """For each score s_i in `own`: Σ_j q_j log(e^s_i + e^s_j), and its win rate."""
     top = s.max()
     if top - s.min() > 600:
-        return torch.stack([torch.logaddexp(s[:, None], s) @ q, win_rate(q[None], s[None])[0]])
-    strength = (s - top).exp()  # so that no pair needs an exp of its own
-    both = strength[:, None] + strength
+        return torch.stack([torch.logaddexp(own[:, None], s) @ q, _win_rates(own, q, s)])
+    strength = (own - top).exp()  # so that no pair needs an exp of its own
+    both = strength[:, None] + (strength if own is s else (s - top).exp())
     wins = strength * (both.reciprocal_() @ q)
     return torch.stack([top * q.sum() - both.log_() @ q, wins])

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from course_lib.core import Comparisons, Policy, Reward
+from course_lib.core import Batch, Comparisons, Policy, Reward
 from course_lib.core.problem import check_finite
 from course_lib.core.settings import check_between, check_count, sized_by
 from course_lib.hardware.memory import explaining_memory
@@ -20,8 +21,13 @@ def compare(
     check_between("noise", noise, 0, torch.inf)
     with sized_by("pairs", responses_each=2):
         pool = policy.sample(prompts, 2 * check_count("pairs", pairs))
-    first, second = reward(pool).chunk(2, dim=-1)
-    check_finite(first - second)
-    second_wins = torch.rand_like(first) < over_beta(second - first, noise).sigmoid()
-    winners = torch.arange(pairs) + pairs * second_wins
-    return Comparisons(pool.take(winners), pool.take((winners + pairs) % (2 * pairs)))
+
+    def winners_first(part: Batch) -> Tensor:
+        first, second = reward(part).chunk(2, dim=-1)
+        check_finite(first - second)
+        second_wins = torch.rand_like(first) < over_beta(second - first, noise).sigmoid()
+        winners = torch.arange(pairs) + pairs * second_wins
+        return torch.cat([winners, (winners + pairs) % (2 * pairs)], dim=-1)
+
+    pool = pool.reordered(winners_first) if reward.is_pointwise else pool.take(winners_first(pool))
+    return Comparisons(pool.take(slice(pairs)), pool.take(slice(pairs, None)))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from course_lib import maths
-from course_lib.core import Comparisons, Policy, Problem, Route, Update
+from course_lib.core import Batch, Comparisons, Policy, Problem, Route, Update
 from course_lib.core.settings import check_count, check_positive
 from course_lib.core.shapes import PerSample
 from course_lib.routes.comparing import compare
@@ -32,9 +32,11 @@ class DPO(Route):
             self.data = compare(problem.reference, problem.prompts, problem.reward, self.pairs)
 
     def step(self, policy: Policy, problem: Problem) -> Iterator[Update]:
+        def implied_reward(batch: Batch) -> PerSample:
+            logp, ref_logp = policy.logp(batch), problem.reference.logp(batch)
+            return maths.implied_reward(logp, ref_logp, problem.beta)
+
         pairs = self.data.draw(self.batch_size)
-        chosen, rejected = (
-            maths.implied_reward(policy.logp(side), problem.reference.logp(side), problem.beta)
-            for side in (pairs.chosen, pairs.rejected)
-        )
+        chosen = pairs.chosen.per_response(implied_reward)
+        rejected = pairs.rejected.per_response(implied_reward)
         yield Update(loss=self.loss(chosen, rejected).mean())

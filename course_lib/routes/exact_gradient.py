@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from course_lib.core import Enumeration, Policy, Problem, Route, Update
 from course_lib.maths import objective
@@ -18,9 +19,12 @@ class ExactGradient(Route):
         return "exact"
 
     def prepare(self, problem: Problem) -> None:
-        self._ref_logp = self.enumeration.logp(problem.reference)
-        self._reward = problem.reward(self.enumeration.batch)
+        self._flat_ref_logp = self.enumeration.flat_logp(problem.reference)
+        self._flat_reward = self.enumeration.flat_rewards(problem.reward)
 
     def step(self, policy: Policy, problem: Problem) -> Iterator[Update]:
-        logp = self.enumeration.logp(policy)
-        yield Update(loss=-objective(logp, self._ref_logp, self._reward, problem.beta).mean())
+        logp = self.enumeration.flat_logp(policy)
+        by_prompt = self.enumeration.rows.reduce(
+            partial(objective, beta=problem.beta), logp, self._flat_ref_logp, self._flat_reward
+        )
+        yield Update(loss=-by_prompt.mean())

@@ -5,13 +5,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 import torch
+from torch import Tensor
 
 from course_lib import maths
-from course_lib.core import Policy, Problem, Route, Update
+from course_lib.core import Batch, Policy, Problem, Route, Update
 from course_lib.core.problem import check_finite
 from course_lib.core.settings import check_count, sized_by
 from course_lib.core.shapes import PerSample
 from course_lib.errors import InputError, Notice
+
+NO_BOUND = (
+    "The reward states no upper bound, so rejection uses the best reward it drew. Its samples "
+    "follow π* only approximately."
+)
 
 
 @dataclass
@@ -31,11 +37,22 @@ class Rejection(Route):
         check_count("proposals", self.proposals)
         with sized_by("proposals"):
             drawn = problem.reference.sample(problem.prompts, self.proposals)
-        reward = problem.reward(drawn)
-        keep = torch.rand_like(reward) < self.acceptance(
-            reward, _bound(problem, reward), problem.beta
-        )
-        self.counts = keep.sum(-1, keepdim=True)
+        if problem.reward.upper_bound is None:
+            warnings.warn(NO_BOUND, Notice, stacklevel=1)
+        counts: list[int] = []
+
+        def kept_first(part: Batch) -> Tensor:
+            reward = problem.reward(part)
+            keep = torch.rand_like(reward) < self.acceptance(
+                reward, _bound(problem, reward), problem.beta
+            )
+            counts.extend(keep.sum(-1).tolist())
+            return keep.argsort(dim=-1, descending=True, stable=True)
+
+        # A user's rule, like a user's reward, may count on seeing every prompt at once.
+        in_parts = problem.reward.is_pointwise and self.acceptance is maths.acceptance
+        drawn = drawn.reordered(kept_first) if in_parts else drawn.take(kept_first(drawn))
+        self.counts = torch.tensor(counts)[:, None]
         if not self.counts.all():
             prompt = problem.prompts[int(self.counts.argmin())]
             raise InputError(
@@ -43,22 +60,21 @@ class Rejection(Route):
                 "nothing to imitate. Raise proposals, or beta (β)."
             )
         # Each row starts with its kept responses, and `counts` says how many they are.
-        kept_first = keep.argsort(dim=-1, descending=True, stable=True)
-        self.kept = drawn.take(kept_first[:, : int(self.counts.max())])
-        self._stats = {"acceptance_rate": keep.double().mean()}
+        self.kept = drawn.take(slice(int(self.counts.max())))
+        drawn_in_all = len(self.counts) * self.proposals
+        self._stats = {"acceptance_rate": self.counts.sum().double() / drawn_in_all}
 
     def step(self, policy: Policy, problem: Problem) -> Iterator[Update]:
         uniform = torch.rand(len(self.counts), self.batch_size, dtype=torch.float64)
         batch = self.kept.take((uniform * self.counts).long())
-        yield Update(-policy.logp(batch).sum(-1).mean(), self._stats)
+        logp = batch.per_response(lambda some: policy.logp(some).sum(-1))
+        yield Update(-logp.mean(), self._stats)
 
 
 def _bound(problem: Problem, reward: PerSample) -> float | PerSample:
     bound = problem.reward.upper_bound
     check_finite(reward)
     if bound is None:
-        message = "The reward states no upper bound, so rejection uses the best reward it drew."
-        warnings.warn(f"{message} Its samples follow π* only approximately.", Notice, stacklevel=2)
         return reward.amax(-1, keepdim=True)
     if reward.max() > bound:
         raise InputError(f"A reward of {reward.max():g} is above the stated bound of {bound:g}.")

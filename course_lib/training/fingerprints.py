@@ -33,14 +33,15 @@ def fingerprints_of(
     code = {"the route's code": digest([methods_of(type(route)), vars(route).get("step")])}
     with full_precision():
         if world.is_counted:
-            probe = world.enumeration.batch
+            probe: Batch | Enumeration = world.enumeration
             data["the responses, or their order"] = digest(world.enumeration.responses)
         else:
             probe = world.encode(world.prompts, [[""]] * len(world.prompts))
             data |= {name: digest(value) for name, value in world.settings.items()}
         data["the reference"] = _logp(world.reference, probe)
         if world.is_counted or isinstance(world.reward, LearnedReward):
-            data["the rewards"] = world.reward(probe).detach().double()
+            batch = probe.batch if isinstance(probe, Enumeration) else probe
+            data["the rewards"] = world.reward(batch).detach().double()
         if not world.is_counted:
             code["the reward function"] = digest(world.reward)
         data["the reward's upper_bound"] = _bound(world)
@@ -87,5 +88,7 @@ def _bound(world: World) -> Tensor:
     return torch.tensor(math.inf if bound is None else bound, dtype=torch.float64)
 
 
-def _logp(policy: Policy, probe: Batch) -> Tensor:
+def _logp(policy: Policy, probe: Batch | Enumeration) -> Tensor:
+    if isinstance(probe, Enumeration):
+        return probe.logp(policy).double()
     return policy.logp(probe).sum(-1).double()

@@ -25,7 +25,7 @@ class Meter:
             scores = self.latest["reward"] = reward(batch)
             return scores
 
-        return Reward(score, reward.upper_bound)
+        return Reward(score, reward.upper_bound, is_pointwise=reward.is_pointwise)
 
 
 class _MeteredPolicy:

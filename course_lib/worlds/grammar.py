@@ -134,7 +134,7 @@ class GrammarWorld(TableWorld):
             logits = self._policy(tree, self._trunk).branch_logits(tree.parent)
         sentences = [f"{prompt} {' '.join(words)}." for prompt in prompts for words in responses]
         rewards = torch.tensor(score(sentences), dtype=torch.float64, device=CPU)
-        super().__init__(tree, logits, rewards.view(len(prompts), -1))
+        super().__init__(tree, logits, rewards)
 
     def new_policy(self) -> TrainablePolicy:
         return self._policy(self._tree, self._trunk)

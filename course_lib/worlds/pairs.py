@@ -92,13 +92,11 @@ def _fitted(
 
 class _Listed:
     def __init__(self, world: World) -> None:
-        listed, possible = (
-            world.enumeration,
-            world.enumeration.logp(world.reference).isfinite().tolist(),
-        )
+        listed = world.enumeration
+        possible = listed.flat_logp(world.reference).isfinite().tolist()
         self._allowed = {
-            prompt: {text for text, can in zip(texts, row, strict=False) if can}
-            for prompt, texts, row in zip(world.prompts, listed.responses, possible, strict=True)
+            prompt: {text for text, can in zip(texts, possible[row], strict=True) if can}
+            for prompt, texts, row in zip(world.prompts, listed.responses, listed.rows, strict=True)
         }
 
     def __call__(self, prompt: str, *sides: str) -> tuple[tuple[str | list[int], ...], set[str]]:

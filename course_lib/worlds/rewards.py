@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from course_lib.core import Batch, Reward, World
 from course_lib.data import checked_score
@@ -32,13 +31,15 @@ def text_reward(
 
         score.__wrapped__ = function  # type: ignore[attr-defined]  # a saved run is held to it
         return Reward(score, upper_bound)
-    rows = list(map(scores, world.prompts, world.enumeration.responses))
-    table, row_of = (
-        pad_sequence(rows, batch_first=True),
-        {p: i for i, p in enumerate(world.prompts)},
-    )
+    listed = world.enumeration
+    rewards = torch.cat(list(map(scores, world.prompts, listed.responses)))
+    place = dict(zip(world.prompts, listed.rows, strict=True))
 
     def look_up(batch: Batch) -> Tensor:
-        return table[[row_of[prompt] for prompt in batch.prompts]].gather(-1, world.locate(batch))
+        spans = [[place[prompt].start, place[prompt].stop] for prompt in batch.prompts]
+        start, stop = torch.tensor(spans, device=CPU).chunk(2, dim=-1)
+        index = start + world.locate(batch)
+        return rewards.take(index.minimum(stop - 1)).where(index < stop, 0.0)  # a blank earns 0
 
-    return Reward(look_up, table[world.enumeration.logp(world.reference).isfinite()].max().item())
+    possible = listed.flat_logp(world.reference).isfinite()
+    return Reward(look_up, rewards[possible].max().item(), is_pointwise=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from course_lib.core import Batch, Critic, Defaults, Policy, Reward, RewardModel, TrainablePolicy
-from course_lib.core.shapes import PerResponse, PerSample, PerToken, Scalar
+from course_lib.core.shapes import Flat, PerResponse, PerSample, PerToken, Scalar
+from course_lib.worlds.token_table import TokenTable
 from course_lib.worlds.tree import PerBranch, PrefixTree, Words
 from course_lib.worlds.tree_policy import BranchSoftmax
 
@@ -81,15 +81,20 @@ class TableRewardModel(nn.Module):
     def __init__(self, tree: PrefixTree) -> None:
         super().__init__()
         self._tree = tree
-        rows, positions = np.indices(tree.paths.shape)
-        keys = (rows // tree.width * tree.depth + positions) * len(tree.vocabulary) + tree.tokens
-        kinds, self._kind = np.unique(keys, return_inverse=True)
+        tokens, lengths = tree.tokens.values[:-1], tree.tokens.lengths[:-1]  # less the blank
+        positions = np.arange(len(tokens)) - tree.tokens.starts[:-1].repeat(lengths)
+        slots = tree.layout.row.repeat(lengths) * tree.depth + positions
+        kinds, kind = np.unique(slots * len(tree.vocabulary) + tokens, return_inverse=True)
+        self._kind = TokenTable(np.append(kind, 0), tree.tokens.lengths, 0)
         self.shared = nn.Parameter(torch.zeros(len(kinds), dtype=torch.float64))
         self.own = nn.Parameter(torch.zeros(len(tree.parent), dtype=torch.float64))
 
     def forward(self, batch: Batch) -> PerSample:
+        return batch.per_response(self._score)
+
+    def _score(self, batch: Batch) -> PerSample:
         ours = self._tree.own(batch)
-        shared = self.shared.take(torch.from_numpy(self._kind[ours.index]))
+        shared = self.shared.take(torch.from_numpy(self._kind.take(ours.index, ours.depth)))
         return ((shared + self.own.take(torch.from_numpy(ours.branches))) * batch.mask).sum(-1)
 
     def penalty(self) -> Scalar:
@@ -103,16 +108,17 @@ class TableWorld:
     is_counted = True
     is_neural = False
 
-    def __init__(self, tree: PrefixTree, logits: PerBranch, rewards: PerResponse) -> None:
+    def __init__(self, tree: PrefixTree, logits: PerBranch, rewards: Flat) -> None:
         self._tree, self._logits = tree, logits
         self.prompts = tree.prompts
         self.enumeration = tree.enumeration
         self.reference: Policy = FixedPolicy(tree, logits)
-        possible = self.enumeration.logp(self.reference).isfinite()
-        flat_rewards = rewards.flatten().numpy()
+        possible = self.enumeration.flat_logp(self.reference).isfinite()
+        with_blank = np.append(rewards.numpy(), 0.0)
         self.reward = Reward(
-            score=lambda batch: torch.from_numpy(flat_rewards.take(tree.own(batch).index)),
+            score=lambda batch: torch.from_numpy(with_blank.take(tree.own(batch).index)),
             upper_bound=rewards[possible].max().item(),
+            is_pointwise=True,
         )
 
     @property
@@ -122,8 +128,10 @@ class TableWorld:
     def new_policy(self) -> TrainablePolicy:
         return TablePolicy(self._tree, self._logits)
 
-    def policy_from(self, logp: PerResponse) -> Policy:
-        return FixedPolicy(self._tree, self._tree.logits_for(logp))
+    def policy_from(self, logp: PerResponse | Flat) -> Policy:
+        rows = self._tree.layout
+        flat = logp.flatten() if logp.numel() == rows.total else rows.flat(logp.reshape(rows.shape))
+        return FixedPolicy(self._tree, self._tree.logits_for(flat))
 
     def new_critic(self) -> Critic:
         return TableCritic(self._tree)
@@ -140,7 +148,7 @@ class TableWorld:
         return self._tree.encode(prompts, responses)
 
     def locate(self, batch: Batch) -> Tensor:
-        return torch.from_numpy(self._tree.own(batch).index % self._tree.width)
+        return torch.from_numpy(self._tree.own(batch).columns.astype(np.int64))
 
     def decode(self, batch: Batch) -> list[list[str]]:
         return self._tree.decode(batch)
@@ -158,7 +166,6 @@ def table_world(table: Table) -> TableWorld:
             for prompt, entries in table.items()
         }
     )
-    rows = [torch.tensor(list(entries.values()), dtype=torch.float64) for entries in table.values()]
-    cells: Tensor = pad_sequence(rows, batch_first=True)
-    probability, rewards = cells.unbind(-1)
-    return TableWorld(tree, tree.logits_for(probability.log()), rewards.contiguous())
+    entries = [entry for row in table.values() for entry in row.values()]
+    probability, rewards = torch.tensor(entries, dtype=torch.float64).unbind(-1)
+    return TableWorld(tree, tree.logits_for(probability.log()), rewards)

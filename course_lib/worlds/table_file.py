@@ -64,15 +64,15 @@ def write_table(path: str | Path, world: World, policy: Policy) -> None:
         )
     listed = world.enumeration
     with torch.no_grad():
-        probabilities, rewards = listed.logp(policy).exp(), world.reward(listed.batch)
+        probabilities, rewards = listed.flat_logp(policy).exp(), listed.flat_rewards(world.reward)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     # Python before 3.13 quotes only the line ending that it writes, and would leave a \r bare.
     quoting_all = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(COLUMNS)
-    for row, prompt in enumerate(world.prompts):
+    for prompt, responses, row in zip(world.prompts, listed.responses, listed.rows, strict=True):
         numbers = zip(probabilities[row].tolist(), rewards[row].tolist(), strict=True)
-        for response, pair in zip(listed.responses[row], numbers, strict=False):
+        for response, pair in zip(responses, numbers, strict=True):
             (quoting_all if "\r" in prompt else writer).writerow(
                 [_as_text(prompt), _as_text(response), *pair]
             )

@@ -4,27 +4,32 @@ A node is a prefix and a branch is a token that can follow it. A policy over the
 logit for each branch, so its size follows the number of responses, whatever the vocabulary.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core import Batch, Enumeration
+from course_lib.core import Batch, Enumeration, Policy, World
 from course_lib.core.batch import FROM_ANOTHER_WORLD
+from course_lib.core.ragged import Rows, by_size, is_mostly_padding
 from course_lib.core.settings import check_batch, check_groups
-from course_lib.core.shapes import Ints, PerResponse, PerToken, TokenIds
+from course_lib.core.shapes import Flat, Floats, Ints, PerSample, PerToken, TokenIds
 from course_lib.errors import InputError
+from course_lib.worlds.token_table import TokenTable
 
 Words = tuple[str, ...]
 PerBranch = Float[Tensor, " branch"]
 
 END = 0  # the end token's id, and the filler under padding
 END_TEXT = "<end>"
-MAX_CELLS = 50_000_000  # prompts × the most responses to one prompt × the longest response
+MAX_CELLS = 50_000_000  # prompts × the most responses to one prompt
 MAX_SAMPLES = 100_000_000  # in one batch, over all prompts
+PART = 2**18  # responses that are drawn, or put in order, at once
+LARGE = 2**23  # tokens in a batch; past this, a response that repeats is scored once
 
 # Node 0 stands after every response, with two branches that belong to no tree. PADDING has
 # log-probability 0, and IMPOSSIBLE has −∞. The prompts' roots are nodes 1, 2, and so on.
@@ -33,93 +38,198 @@ PADDING, IMPOSSIBLE = 0, 1
 
 
 class TreeBatch(Batch):
-    """Responses by their `index`, which counts through the enumeration row by row."""
+    """Responses by their prompts' `rows` in the enumeration, and their `columns` in those rows.
 
-    def __init__(self, tree: "PrefixTree", prompts: Sequence[str], index: Ints) -> None:
-        self.tree, self.prompts, self.index = tree, tuple(prompts), index
+    It may hold a hundred million, so `columns` may be of any integer type, and all else is lazy.
+    """
+
+    def __init__(
+        self,
+        tree: "PrefixTree",
+        prompts: Sequence[str],
+        rows: Ints,
+        columns: np.ndarray,
+        depth: int | None = None,
+    ) -> None:
+        self.tree, self.prompts, self.rows, self.columns = tree, tuple(prompts), rows, columns
+        self.depth = depth or tree.depth
 
     @property
     def group(self) -> int:
-        return int(self.index.shape[1])
+        return int(self.columns.shape[1])
+
+    @property
+    def index(self) -> Ints:
+        """The responses' numbers in the tree."""
+        layout = self.tree.layout
+        index = layout.starts.take(self.rows)[:, None] + self.columns
+        if not layout.is_even:
+            index[self.columns >= layout.sizes[self.rows, None]] = layout.total
+        return index
 
     @cached_property
     def tokens(self) -> TokenIds:
-        return torch.from_numpy(self.tree.tokens.take(self.index, axis=0))
+        return torch.from_numpy(self.tree.tokens.take(self.index, self.depth))
 
     @cached_property
     def mask(self) -> PerToken:
-        return torch.from_numpy(self.tree.masks.take(self.index, axis=0))
+        return torch.from_numpy(self.tree.masks.take(self.index, self.depth))
 
     @cached_property
     def branches(self) -> Ints:
-        return self.tree.paths.take(self.index, axis=0)
+        return self.tree.paths.take(self.index, self.depth)
 
     def take(self, members: Tensor | slice) -> Batch:
         chosen = members if isinstance(members, slice) else members.numpy()
         each_its_own = isinstance(members, Tensor) and members.dim() == 2
         rows = np.arange(len(self.prompts))[:, None] if each_its_own else slice(None)
-        return TreeBatch(self.tree, self.prompts, self.index[rows, chosen])
+        return TreeBatch(self.tree, self.prompts, self.rows, self.columns[rows, chosen], self.depth)
 
     def take_prompts(self, rows: Sequence[int]) -> Batch:
-        return TreeBatch(self.tree, [self.prompts[row] for row in rows], self.index[list(rows)])
+        prompts, some = [self.prompts[row] for row in rows], list(rows)
+        return TreeBatch(self.tree, prompts, self.rows[some], self.columns[some], self.depth)
+
+    def per_response(self, score: Callable[[Batch], PerSample]) -> PerSample:
+        tree, size = self.tree, self.columns.size
+        is_repetitive = size * self.depth > LARGE and size > 4 * tree.layout.total
+        if not is_repetitive and not is_mostly_padding(size * self.depth, size * tree.mean_length):
+            return score(self)
+        parts, places = self._distinct
+        return torch.cat([score(part) for part in parts]).take(places)
+
+    @cached_property
+    def _distinct(self) -> tuple[list[Batch], Tensor]:
+        """Each response once, in batches of like lengths; and where in those each of ours is."""
+        _, first, inverse = np.unique(self.index, return_index=True, return_inverse=True)
+        row, column = np.divmod(first, self.group)
+        rows, columns = self.rows[row], self.columns[row, column]
+        lengths = self.tree.paths.lengths[self.index[row, column]]
+        groups = by_size(lengths)
+        parts = [self.tree.singly(rows[g], columns[g], int(lengths[g].max())) for g in groups]
+        places = np.concatenate(groups).argsort()[inverse].reshape(self.columns.shape)
+        return parts, torch.from_numpy(places)
+
+    def reordered(self, order: Callable[[Batch], Tensor]) -> Batch:
+        columns = np.empty(self.columns.shape, self.columns.dtype)
+        for some in in_parts(len(self.prompts), self.group):
+            part = TreeBatch(self.tree, self.prompts[some], self.rows[some], self.columns[some])
+            columns[some] = np.take_along_axis(part.columns, order(part).numpy(), axis=1)
+        return TreeBatch(self.tree, self.prompts, self.rows, columns)
+
+
+def in_parts(prompts: int, group: int) -> Iterator[slice]:
+    """As many prompts at a time as have PART responses among them, and at least one."""
+    step = max(1, PART // group)
+    return (slice(first, first + step) for first in range(0, prompts, step))
+
+
+class Level(NamedTuple):
+    """One token position."""
+
+    responses: Ints  # those that can be drawn and have a token here
+    places: Ints  # for each of them, where that token is stored
+    branch: Ints  # for each of them, its prefix and token, numbered within the level
+    example: Ints  # for each branch, the first of them that takes it
+    prefix: Ints  # for each branch, the previous level's branch; at the start, the prompt's row
 
 
 class PrefixTree:
-    """`responses` maps each prompt to its responses, and each of those to "can it be drawn?"."""
+    """`responses` maps each prompt to its responses, and each of those to "can it be drawn?".
+
+    Responses are numbered one prompt after another, as `layout` says. One more, at the end, stands
+    for every blank. For each, `tokens`, `masks` and `paths` hold its tokens, ones, and branches.
+    """
 
     def __init__(self, responses: Mapping[str, Mapping[Words, bool]]) -> None:
         self.prompts = tuple(responses)
-        lengths = {len(words) for listed in responses.values() for words in listed}
+        self.layout = layout = Rows([len(listed) for listed in responses.values()])
+        _check_size(*layout.shape)
+        spellings = [words for listed in responses.values() for words in listed]
+        lengths = set(map(len, spellings))
         self.has_end_token = len(lengths) > 1 or lengths == {0}
-        self.width = max(len(listed) for listed in responses.values())
         self.depth = max(lengths) + self.has_end_token
-        _check_size(len(self.prompts), self.width, self.depth)
-
-        words_used = {word for listed in responses.values() for words in listed for word in words}
-        self.vocabulary = (END_TEXT, *sorted(words_used))
+        self.vocabulary = (END_TEXT, *sorted({word for words in spellings for word in words}))
         self._rows = {prompt: row for row, prompt in enumerate(self.prompts)}
-        texts = tuple(tuple(" ".join(words) for words in row) for row in responses.values())
-        self._columns = [{text: i for i, text in enumerate(row)} for row in texts]
-        self._grow(responses)
-        everything = np.arange(len(self.paths)).reshape(-1, self.width)
-        self.enumeration = Enumeration(TreeBatch(self, self.prompts, everything), texts)
 
-    def _grow(self, responses: Mapping[str, Mapping[Words, bool]]) -> None:
-        """Number the nodes, each after its parent, and the branches between them."""
+        self._spell(spellings)
+        self.possible = np.array([can for listed in responses.values() for can in listed.values()])
+        self._grow()
+        every_column = np.broadcast_to(np.arange(layout.width), layout.shape)
+        self.enumeration = Enumeration(
+            TreeBatch(self, self.prompts, np.arange(len(self.prompts)), every_column),
+            tuple(tuple(" ".join(words) for words in row) for row in responses.values()),
+            listing=self.singly(layout.row, layout.column) if layout.is_mostly_blank else None,
+        )
+
+    def _spell(self, spellings: Sequence[Words]) -> None:
         ids = {word: i for i, word in enumerate(self.vocabulary[1:], start=1)}
-        self.node_count = 1 + len(self.prompts)
-        branches = [(ENDED, END, ENDED, 0)] * 2  # parent, token, child, the response it ends
-        branch_from: dict[tuple[int, int], int] = {}
-        shape = (len(self.prompts) * self.width, self.depth)
-        self.tokens, self.masks = np.full(shape, END, np.int64), np.zeros(shape)
-        paths = np.full(shape, PADDING, np.int64)
-        paths[:, 0] = IMPOSSIBLE
+        ending = [END] * self.has_end_token
+        spelled = (token for words in spellings for token in [*map(ids.get, words), *ending])
+        tokens = np.append(np.fromiter(spelled, np.int64), END)
+        lengths = np.array([*(len(words) + len(ending) for words in spellings), 1], np.int64)
+        self.tokens = TokenTable(tokens, lengths, END)
+        self.masks = TokenTable(np.append(np.ones(len(tokens) - 1), 0.0), lengths, 0)
+        self.mean_length = float(lengths[:-1].mean())
 
-        for row, listed in enumerate(responses.values()):
-            for index, (words, possible) in enumerate(listed.items(), start=row * self.width):
-                spelled = [ids[word] for word in words] + [END] * self.has_end_token
-                self.tokens[index, : len(spelled)], self.masks[index, : len(spelled)] = spelled, 1
-                node, path = row + 1, []
-                for position, token in enumerate(spelled if possible else (), start=1):
-                    branch = branch_from.setdefault((node, token), len(branches))
-                    if branch == len(branches) and position == len(spelled):
-                        branches.append((node, token, ENDED, index))
-                    elif branch == len(branches):
-                        branches.append((node, token, self.node_count, 0))
-                        self.node_count += 1
-                    path.append(branch)
-                    node = branches[branch][2]
-                paths[index, : len(path)] = path
+    def _grow(self) -> None:
+        """Number the nodes, each after its parent, and the branches between them.
+
+        Both are numbered as they first appear in the responses. Saved runs depend on that.
+        """
+        tokens, starts, lengths = self.tokens.values, self.tokens.starts, self.tokens.lengths
+        # For each token, the first place in `tokens` at which it follows the same prefix.
+        earliest = np.full(len(tokens), -1)
+        for level in self.levels():
+            earliest[level.places] = level.places[level.example][level.branch]
+
+        places = np.flatnonzero(earliest == np.arange(len(tokens)))  # one for each branch
+        owner = starts.searchsorted(places, side="right") - 1
+        ends = places == starts[owner] + lengths[owner] - 1
+        child = np.where(ends, ENDED, len(self.prompts) + (~ends).cumsum())
+        before = child[places.searchsorted(earliest[places - 1])]
+        parent = np.where(places == starts[owner], self.layout.row[owner] + 1, before)
+        self.node_count = 1 + len(self.prompts) + int((~ends).sum())
 
         # Sorted by parent, so that a node's branches run from `first` to `last`.
-        table = np.array(branches, np.int64)
-        order = table[:, 0].argsort(kind="stable")
-        self.parent, self.token, self.child, self._ends = np.ascontiguousarray(table[order].T)
-        self.paths: Ints = order.argsort()[paths]
-        self.paths_by_level = np.ascontiguousarray(self.paths.T)
+        order = parent.argsort(kind="stable")
+        self.parent, self.token, self.child, self._ends = (
+            np.append([0, 0], values[order])  # PADDING and IMPOSSIBLE come first
+            for values in (parent, tokens[places], child, self.layout.column[owner] * ends)
+        )
         self.first = self.parent.searchsorted(np.arange(self.node_count))
-        self.last = np.append(self.first[1:], len(order)) - 1
+        self.last = np.append(self.first[1:], len(self.parent)) - 1
         self.last[ENDED] = PADDING
+
+        paths = np.where(earliest < 0, PADDING, 2 + order.argsort()[places.searchsorted(earliest)])
+        paths[starts[earliest[starts] < 0]] = IMPOSSIBLE
+        self.paths = TokenTable(paths, lengths, PADDING)
+
+    def levels(self) -> Iterator[Level]:
+        """From the first token to the last. A level's branches go by prefix, and then by token."""
+        here = np.flatnonzero(self.possible)
+        prefix, position = self.layout.row[here], 0
+        while len(here):
+            places = self.tokens.starts[here] + position
+            keys = prefix * len(self.vocabulary) + self.tokens.values[places]
+            _, example, branch = np.unique(keys, return_index=True, return_inverse=True)
+            yield Level(here, places, branch, example, prefix[example])
+            position += 1
+            goes_on = self.tokens.lengths[here] > position
+            here, prefix = here[goes_on], branch[goes_on]
+
+    @torch.no_grad()
+    def branch_logp(self, policy: Policy) -> Floats:
+        """The log-probability that `policy` gives each branch."""
+        logp, layout, lengths = np.zeros(len(self.parent)), self.layout, self.tokens.lengths[:-1]
+        for some in by_size(lengths):
+            batch = self.singly(layout.row[some], layout.column[some], int(lengths[some].max()))
+            logp[self.branches(batch)] = policy.logp(batch).numpy()
+        return logp
+
+    def singly(self, rows: Ints, columns: np.ndarray, depth: int | None = None) -> Batch:
+        """These responses as a batch, each in a group of its own."""
+        prompts = [self.prompts[row] for row in rows.tolist()]
+        return TreeBatch(self, prompts, rows, columns[:, None], depth)
 
     def rows(self, prompts: Sequence[str]) -> list[int]:
         if isinstance(prompts, str):
@@ -137,13 +247,14 @@ class PrefixTree:
 
     def walk(self, prompts: Sequence[str], group: int, draw: Callable[[Ints], Ints]) -> Batch:
         """Sample from the roots down. `draw` picks a branch from each of the nodes it is given."""
-        nodes = (self.starts(prompts, group) + 1).repeat(group)
-        index = np.zeros_like(nodes)
+        rows = self.starts(prompts, group)
+        nodes = (rows + 1).repeat(group)
+        columns = np.zeros_like(nodes)
         for _ in range(self.depth):
             branches = draw(nodes)
-            index += self._ends[branches]
+            columns += self._ends[branches]
             nodes = self.child[branches]
-        return TreeBatch(self, prompts, index.reshape(-1, group))
+        return TreeBatch(self, prompts, rows, columns.reshape(-1, group))
 
     def own(self, batch: Batch) -> TreeBatch:
         if not isinstance(batch, TreeBatch) or batch.tree is not self:
@@ -156,17 +267,21 @@ class PrefixTree:
     def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:
         rows = self.rows(prompts)
         check_groups(prompts, responses)
-        index = [
-            [self._index(row, text) for text in group]
+        columns = [
+            [self._column(row, text) for text in group]
             for row, group in zip(rows, responses, strict=True)
         ]
-        return TreeBatch(self, prompts, np.array(index, np.int64))
+        return TreeBatch(self, prompts, np.array(rows, np.int64), np.array(columns, np.int64))
 
-    def _index(self, row: int, text: str) -> int:
+    @cached_property
+    def _columns(self) -> list[dict[str, int]]:
+        return [{text: i for i, text in enumerate(row)} for row in self.enumeration.responses]
+
+    def _column(self, row: int, text: str) -> int:
         column = self._columns[row].get(" ".join(text.split()))
         if column is None:
             raise InputError(f"{text!r} is not among the responses to {self.prompts[row]!r}.")
-        return row * self.width + column
+        return column
 
     def decode(self, batch: Batch) -> list[list[str]]:
         return [
@@ -174,19 +289,25 @@ class PrefixTree:
             for group in batch.tokens.tolist()
         ]
 
-    def logits_for(self, logp: PerResponse) -> PerBranch:
+    def logits_for(self, logp: Flat) -> PerBranch:
         """Logits that give the responses these log-probabilities: each branch's log mass."""
         # Finite, so that below a prefix of probability 0 the softmax is still defined.
-        values = logp.detach().double().clamp_min(-1e300).flatten().numpy()
+        values = logp.detach().double().clamp_min(-1e300).numpy()
         mass = np.full(len(self.parent), -np.inf)
-        np.logaddexp.at(mass, self.paths.ravel(), values.repeat(self.depth))
+        np.logaddexp.at(mass, self.paths.values[:-1], values.repeat(self.paths.lengths[:-1]))
         mass[PADDING] = mass[IMPOSSIBLE] = 0.0
         return torch.from_numpy(mass)
 
 
-def _check_size(prompts: int, width: int, depth: int) -> None:
-    if prompts * width * depth > MAX_CELLS:
+def tree_of(world: World) -> PrefixTree:
+    batch = world.enumeration.batch
+    assert isinstance(batch, TreeBatch)  # as in every counted world
+    return batch.tree
+
+
+def _check_size(prompts: int, width: int) -> None:
+    if prompts * width > MAX_CELLS:
         raise InputError(
-            f"Too large to list: {prompts:,} prompts × up to {width:,} responses × up to "
-            f"{depth:,} tokens is past the limit of {MAX_CELLS:,}."
+            f"Too large to list: {prompts:,} prompts × up to {width:,} responses is past the "
+            f"limit of {MAX_CELLS:,}."
         )

@@ -15,7 +15,7 @@ from torch import Tensor
 from course_lib.core import Batch
 from course_lib.core.shapes import Ints, PerToken
 from course_lib.hardware.devices import CPU
-from course_lib.worlds.tree import IMPOSSIBLE, PADDING, PerBranch, PrefixTree, TreeBatch
+from course_lib.worlds.tree import IMPOSSIBLE, PADDING, PerBranch, PrefixTree, TreeBatch, in_parts
 
 SAFE_LOGIT = 300.0  # exp can neither overflow nor vanish below this size
 
@@ -44,10 +44,15 @@ class BranchSoftmax:
 
     def sample(self, prompts: Sequence[str], group: int) -> Batch:
         """Whole responses at once: the same distribution as token by token, in fewer steps."""
-        tree = self.tree
-        first = tree.starts(prompts, group).reshape(-1, 1) * tree.width
-        index = _draw(self._over_responses, first, first + tree.width, (len(first), group))
-        return TreeBatch(tree, prompts, index)
+        tree, layout = self.tree, self.tree.layout
+        rows = tree.starts(prompts, group)
+        columns = np.empty((len(rows), group), np.min_scalar_type(layout.width - 1))
+        for some in in_parts(len(rows), group):
+            here = rows[some, None]
+            first = layout.starts.take(here)
+            stop = first + layout.sizes.take(here)
+            columns[some] = _draw(self._over_responses, first, stop, (len(here), group)) - first
+        return TreeBatch(tree, prompts, rows, columns)
 
     def next_branches(self, nodes: Ints) -> Ints:
         """One branch from each node. A response that has ended draws PADDING."""
@@ -56,8 +61,8 @@ class BranchSoftmax:
 
     @cached_property
     def _over_responses(self) -> np.ndarray:
-        running = np.zeros(len(self.tree.paths) + 1)
-        self.probability.take(self.tree.paths_by_level).prod(0).cumsum(out=running[1:])
+        running = np.zeros(len(self.tree.paths.lengths) + 1)
+        self.tree.paths.products(self.probability).cumsum(out=running[1:])
         return running
 
 
