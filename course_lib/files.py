@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from course_lib.errors import InputError
 
@@ -43,16 +44,26 @@ def require_new(paths: Iterable[Path]) -> None:
             raise InputError(f"{folder}: cannot be written to.")
 
 
-def read_bytes(path: Path, most: int, mend: str = "") -> bytes:
+@contextlib.contextmanager
+def reading(path: Path, most: int, mend: str = "") -> Iterator[BinaryIO]:
+    """A file of at most `most` bytes, open to be read more than once."""
     try:
-        if path.stat().st_size <= most:
-            with path.open("rb") as file:
-                data = read_at_most(file, most + 1)  # a pipe has no size to go by
-            if len(data) <= most:
-                return data
+        with path.open("rb") as file:
+            # A pipe has no size to go by, and cannot be read again.
+            data = file if path.is_file() else io.BytesIO(read_at_most(file, most + 1))
+            if data.seek(0, os.SEEK_END) > most:
+                raise InputError(
+                    f"{path}: is larger than the limit of {most // 10**6} MB. {mend}".strip()
+                )
+            data.seek(0)
+            yield data
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
-    raise InputError(f"{path}: is larger than the limit of {most // 10**6} MB. {mend}".strip())
+
+
+def read_bytes(path: Path, most: int, mend: str = "") -> bytes:
+    with reading(path, most, mend) as file:
+        return file.read()
 
 
 def read_at_most(file: io.BufferedIOBase, count: int) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ _OBEYED = re.compile(r"[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\u
 
 
 def print_json(result: Mapping[str, Any]) -> None:
-    print(as_json(result))
+    json.dump(_finite(result), sys.stdout, indent=2, allow_nan=False)  # in pieces: it may be large
+    print()
 
 
 def as_json(result: Mapping[str, Any]) -> str:

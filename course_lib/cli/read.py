@@ -11,7 +11,7 @@ from course_lib.data import read_preferences
 from course_lib.data.prompts import prompts_and_report
 from course_lib.data.records import MAX_BYTES
 from course_lib.errors import Notice
-from course_lib.files import read_bytes
+from course_lib.files import reading
 
 SHOWN, LONGEST = 5, 60
 _FIELD = re.compile(
@@ -21,19 +21,20 @@ _SIDES = ({b"chosen", b"rejected"}, {b"response_a", b"response_b"})
 
 
 def run(arguments: Namespace) -> int:
+    wanted = slice(None if arguments.json else SHOWN)
     if arguments.prompts or _is_plain_list(arguments.file):
         prompts, report = prompts_and_report(arguments.file, arguments.encoding)
-        rows = [{"prompt": prompt} for prompt in prompts]
+        rows = [{"prompt": prompt} for prompt in prompts[wanted]]
     else:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"(?s).* pairs? from ", Notice)  # it is printed below
             pairs = read_preferences(
                 arguments.file, encoding=arguments.encoding, as_written=arguments.as_written
             )
-        rows, report = (
-            [{"prompt": p.prompt, "chosen": p.chosen, "rejected": p.rejected} for p in pairs],
-            pairs.report,
-        )
+        report = pairs.report
+        rows = [
+            {"prompt": p.prompt, "chosen": p.chosen, "rejected": p.rejected} for p in pairs[wanted]
+        ]
     if not rows:
         report.announce()
     if arguments.json:
@@ -41,7 +42,7 @@ def run(arguments: Namespace) -> int:
     else:
         cells = (
             [f"{text[:LONGEST]!r}{'…' * (len(text) > LONGEST)}" for text in row.values()]
-            for row in rows[:SHOWN]
+            for row in rows
         )
         print_table(
             f"{printable(str(report))}\n\nThe first, as a model will see them:",
@@ -55,6 +56,7 @@ def _is_plain_list(path: Path) -> bool:
     """A spreadsheet saved as text ends in .txt too, and has a header that names a response."""
     if path.suffix.lower() != ".txt":
         return False
-    start = read_bytes(path, MAX_BYTES)[:10_000].replace(b"\0", b"").lower()
+    with reading(path, MAX_BYTES) as file:
+        start = file.read(10_000).replace(b"\0", b"").lower()
     names = {name.replace(b" ", b"_") for name in _FIELD.findall(start)}
     return not any(pair <= names for pair in _SIDES)

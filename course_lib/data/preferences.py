@@ -8,9 +8,9 @@ from typing import NamedTuple, overload
 from course_lib.data.chat import Render, as_transcript
 from course_lib.data.context import context_of, left_out
 from course_lib.data.layouts import FIELDS, LAYOUTS, Row, layout_of, texts_of
-from course_lib.data.records import read_records
+from course_lib.data.records import Records, open_records
 from course_lib.data.report import Report, Skip
-from course_lib.data.sheet import column_name
+from course_lib.data.sheet import column_name, tidied
 from course_lib.errors import InputError, notify
 
 NO_VALUE = {"NaN", "nan", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?"}
@@ -59,13 +59,20 @@ def read_preferences(
     `as_written`, no space is put between a prompt and its responses, as code needs.
     """
     path = Path(path)
-    records = read_records(path, FIELDS, encoding)
-    report, pairs, layouts = Report(str(path), records.unit, "pairs", len(records.rows)), [], {}
+    with open_records(path, FIELDS, encoding) as records:
+        preferences = _preferences(path, records, render, as_written)
+    preferences.report.announce()
+    return preferences
+
+
+def _preferences(path: Path, records: Records, render: Render, as_written: bool) -> Preferences:
+    report, pairs, layouts = Report(str(path), records.unit, "pairs", rows=0), [], {}
     for number, row in records.rows:
+        report.rows += 1
         try:
             layout = layout_of(row)
             layouts[layout.name] = True
-            cells = _tidied(row) if records.kind == "CSV" else row
+            cells = _from_sheet(row) if records.kind == "CSV" else row
             sides = layout.sides(cells)
             pair = Pair(*texts_of(sides, context_of(cells), render, as_written), number)
             sides.cut += left_out(cells, pair.prompt, sides.used)
@@ -92,24 +99,21 @@ def read_preferences(
             "share. "
             f"If it is in one of these columns, rename that: {_some(records.ignored)}."
         )
-    report.announce()
     return Preferences(pairs, report)
 
 
-def _tidied(row: Row) -> Row:
-    """In a spreadsheet, nobody can see the spaces round a cell or the kind of a line break."""
+def _from_sheet(row: Row) -> Row:
     if all(column_name(cell) == name for name, cell in row.items()):
         raise Skip("it repeats the header")
-    cells = {name: cell.replace("\r\n", "\n").replace("\r", "\n") for name, cell in row.items()}
     if any(
         cell.strip() in NO_VALUE
-        for name, cell in cells.items()
+        for name, cell in row.items()
         if name in ("prompt", "chosen", "rejected")
     ):
         raise Skip("a text is NaN, or a spreadsheet's error")
     # After a line break, a response's first spaces are its indentation.
-    strip = str.rstrip if cells.get("prompt", "").endswith("\n") else str.strip
-    return {name: strip(cell, " \t\u00a0") for name, cell in cells.items()}
+    keep_indent = row.get("prompt", "").endswith(("\n", "\r"))
+    return {name: tidied(cell, keep_indent) for name, cell in row.items()}
 
 
 def _some(names: list[str]) -> str:

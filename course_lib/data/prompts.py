@@ -5,8 +5,9 @@ from typing import Any
 
 from course_lib.data import context
 from course_lib.data.chat import Render, as_transcript, text_or_messages
-from course_lib.data.records import read_records
+from course_lib.data.records import Records, open_records
 from course_lib.data.report import Report, Skip
+from course_lib.data.sheet import tidied
 from course_lib.errors import InputError
 
 COLUMNS = ("prompt", "prompts", "question", "messages", "text")
@@ -27,14 +28,19 @@ def read_prompts(
 def prompts_and_report(
     path: Path, encoding: str | None, render: Render = as_transcript
 ) -> tuple[list[str], Report]:
-    records = read_records(path, COLUMNS, encoding, lines_ok=True, beside=context.FIELDS)
-    report = Report(f"{path} ({records.kind})", records.unit, "prompts", len(records.rows))
+    with open_records(path, COLUMNS, encoding, lines_ok=True, beside=context.FIELDS) as records:
+        return _prompts(path, records, render)
+
+
+def _prompts(path: Path, records: Records, render: Render) -> tuple[list[str], Report]:
+    report = Report(f"{path} ({records.kind})", records.unit, "prompts", rows=0)
     prompts: dict[str, None] = {}
     for number, row in records.rows:
+        report.rows += 1
         try:
             if records.kind == "CSV":
-                row = {name: _tidied(cell) for name, cell in row.items()}
-            prompt = _prompt_in(_tidied(row) if records.kind == "text" else row, render)
+                row = {name: tidied(cell) for name, cell in row.items()}
+            prompt = _prompt_in(tidied(row) if records.kind == "text" else row, render)
             if not prompt.strip() or prompt in prompts:
                 raise Skip("it repeats an earlier prompt" if prompt.strip() else "it is empty")
             prompts[prompt] = None
@@ -46,10 +52,6 @@ def prompts_and_report(
         except InputError as error:
             raise InputError(f"{path}, {records.unit} {number}: {error}") from None
     return list(prompts), report
-
-
-def _tidied(cell: str) -> str:
-    return cell.replace("\r\n", "\n").strip(" \t\u00a0")
 
 
 def _prompt_in(row: Any, render: Render) -> str:

@@ -1,5 +1,6 @@
 """The rows of a file of JSON Lines, one JSON array, CSV or Parquet, told apart by their content."""
 
+import contextlib
 import gzip
 import io
 import itertools
@@ -8,13 +9,15 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
+from course_lib.data.json_values import JsonValues
 from course_lib.data.sheet import Sheet, column_name
-from course_lib.data.text import decode
+from course_lib.data.text import Text
 from course_lib.errors import InputError
-from course_lib.files import read_at_most, read_bytes
+from course_lib.files import reading
 
 MAX_BYTES = 500_000_000  # after unpacking
 MAX_ROWS = 1_000_000
@@ -23,36 +26,48 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*["{\[\]])')
 
 @dataclass(frozen=True)
 class Records:
-    """`unit` is what a row's number counts: lines, or items."""
+    """`unit` is what a row's number counts: lines, or items. `rows` can be gone through once."""
 
     kind: str
     unit: str
-    rows: list[tuple[int, Any]]
+    rows: Iterator[tuple[int, Any]]
     ignored: list[str]  # the other fields of the first row
 
 
-def read_records(
+@contextlib.contextmanager
+def open_records(
     path: Path,
     known: Collection[str],
     encoding: str | None,
     lines_ok: bool = False,
     beside: Collection[str] = (),
-) -> Records:
+) -> Iterator[Records]:
     """A row is a dict with the `known` fields that it has, or whatever else the JSON held.
 
     Fields `beside` those are kept too, but do not make a line a header.
     """
     headings, known = known, {*known, *beside}
-    data = _unpacked(path, read_bytes(path, MAX_BYTES))
-    if data.startswith(b"PAR1"):
-        return _limited(path, "Parquet", "row", _parquet(path, data, known), known)
-    text = decode(path, data, encoding)
-    if not text.strip():
+    with reading(path, MAX_BYTES) as packed:
+        file = _unpacked(path, packed)
+        if _starts_with(file, b"PAR1"):
+            yield _records(path, "Parquet", "row", _parquet(path, file, known), known)
+        else:
+            with contextlib.closing(Text(path, file, encoding)) as text:
+                yield _from_text(path, text, headings, known, lines_ok)
+
+
+def _from_text(
+    path: Path, text: Text, headings: Collection[str], known: Collection[str], lines_ok: bool
+) -> Records:
+    filled = (piece for piece in text.pieces() if not piece.isspace())
+    start = "".join(itertools.islice(filled, 2))
+    if not start:
         raise InputError(f"{path}: is empty.")
     suffix = Path(path.name.removesuffix(".gz")).suffix.lower()
     if lines_ok and suffix in (".txt", "") and not _starts_with_header(text, headings):
-        return _limited(path, "text", "line", _lines(text), known)
-    if _LOOKS_LIKE_JSON.match(text) or suffix in (".json", ".jsonl", ".ndjson"):
+        _count_first(path, text, _lines(text))
+        return _records(path, "text", "line", _lines(text), known)
+    if _LOOKS_LIKE_JSON.match(start) or suffix in (".json", ".jsonl", ".ndjson"):
         return _json(path, text, known)
     sheet = Sheet(path, text, headings)
     names = [name for name in sheet.columns if name in known]
@@ -61,33 +76,42 @@ def read_records(
             f"{path}, line {sheet.header_line}: the column 'prompt' is missing. The header must "
             "name the columns, separated by commas, semicolons or tabs."
         )
+    _count_first(path, text, sheet.rows(names))
     rows = ((line, dict(zip(names, cells, strict=True))) for line, cells in sheet.rows(names))
     ignored = [name for name in sheet.columns if name and name not in known]
-    return replace(_limited(path, "CSV", "line", rows, known), ignored=ignored)
+    return replace(_records(path, "CSV", "line", rows, known), ignored=ignored)
 
 
-def _starts_with_header(text: str, headings: Collection[str]) -> bool:
+def _starts_with_header(text: Text, headings: Collection[str]) -> bool:
     """Of several columns. "text, she said" is a prompt, so commas count only among single words."""
     _, line = next(_lines(text))
     cells = line.split("\t") if "\t" in line or " " in line else re.split("[,;]", line)
     return len(cells) > 1 and any(column_name(cell.strip('"')) in headings for cell in cells)
 
 
-def _limited(
-    path: Path, kind: str, unit: str, rows: Iterable[tuple[int, Any]], known: Collection[str]
+def _records(
+    path: Path, kind: str, unit: str, rows: Iterator[tuple[int, Any]], known: Collection[str]
 ) -> Records:
-    kept = list(itertools.islice(rows, MAX_ROWS + 1))
-    _check_count(path, len(kept))
-    if not kept:
+    head = next(rows, None)
+    if head is None:
         raise InputError(f"{path}: has no rows.")
-    first = kept[0][1]
+    first = head[1]
     ignored = (
         [key for key in first if column_name(key) not in known] if isinstance(first, dict) else []
     )
     names = set(known)
-    return Records(
-        kind, unit, [(number, _known_fields(row, names)) for number, row in kept], ignored
-    )
+    kept = ((number, _known_fields(row, names)) for number, row in itertools.chain([head], rows))
+    return Records(kind, unit, kept, ignored)
+
+
+def _count_first(path: Path, text: Text, rows: Iterable[object]) -> None:
+    """So that too many rows are refused before any work is done on them."""
+    if text.most_lines > MAX_ROWS:
+        _check_rows(path, rows)
+
+
+def _check_rows(path: Path, rows: Iterable[object]) -> None:
+    _check_count(path, sum(1 for _ in itertools.islice(rows, MAX_ROWS + 1)))
 
 
 def _check_count(path: Path, rows: int) -> None:
@@ -101,15 +125,22 @@ def _known_fields(row: Any, known: set[str]) -> Any:
     return {name: value for key, value in row.items() if (name := column_name(key)) in known}
 
 
-def _unpacked(path: Path, data: bytes) -> bytes:
-    if not data.startswith(b"\x1f\x8b"):
-        return data
+def _starts_with(file: BinaryIO, start: bytes) -> bool:
+    found = file.read(len(start))
+    file.seek(0)
+    return found == start
+
+
+def _unpacked(path: Path, file: BinaryIO) -> BinaryIO:
+    if not _starts_with(file, b"\x1f\x8b"):
+        return file
+    unpacked = gzip.GzipFile(fileobj=file)
     try:
-        data = read_at_most(gzip.GzipFile(fileobj=io.BytesIO(data)), MAX_BYTES + 1)
+        _check_unpacked_size(path, unpacked.seek(MAX_BYTES + 1))  # it stops at the end
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: is a damaged gzip file ({error}).") from None
-    _check_unpacked_size(path, len(data))
-    return data
+    unpacked.seek(0)
+    return cast(BinaryIO, unpacked)
 
 
 def _check_unpacked_size(path: Path, size: int) -> None:
@@ -117,60 +148,69 @@ def _check_unpacked_size(path: Path, size: int) -> None:
         raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES // 10**6} MB.")
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    # Not splitlines, which also breaks at characters that may stand inside a JSON string.
-    lines = enumerate(io.StringIO(text, newline=None), start=1)
-    return ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
+def _lines(text: Text) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(text.lines(), start=1):
+        if not line.isspace():
+            yield number, line.rstrip("\r\n")
 
 
-def _json(path: Path, text: str, known: Collection[str]) -> Records:
-    try:
-        whole = json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            raise _not_json(path, error.lineno, error.msg) from None
-        _check_count(path, sum(1 for _ in itertools.islice(_lines(text), MAX_ROWS + 1)))
+def _json(path: Path, text: Text, known: Collection[str]) -> Records:
+    if _has_several_values(path, text):
+        _count_first(path, text, _lines(text))
         rows = ((number, _json_line(path, number, line)) for number, line in _lines(text))
-        return _limited(path, "JSON Lines", "line", rows, known)
-    except (RecursionError, ValueError) as error:
-        raise _not_json(path, 1, str(error)) from None
+        return _records(path, "JSON Lines", "line", rows, known)
+    values = JsonValues(text.pieces())
+    if values.peek() == "[":
+        return _records(path, "JSON", "item", enumerate(values.items(), start=1), known)
+    whole = values.value()
     if (
         isinstance(whole, dict)
         and whole
         and all(isinstance(v, dict) and "0" in v for v in whole.values())
     ):
         raise InputError(f'{path}: is stored by column. In pandas, save it with orient="records".')
-    return _limited(
-        path, "JSON", "item", enumerate(whole if isinstance(whole, list) else [whole], 1), known
-    )
+    return _records(path, "JSON", "item", iter([(1, whole)]), known)
+
+
+def _has_several_values(path: Path, text: Text) -> bool:
+    """The first is checked on the way, and not kept."""
+    values = JsonValues(text.pieces())
+    try:
+        _check_rows(path, values.items() if values.peek() == "[" else [values.value()])
+    except InputError:
+        raise
+    except (RecursionError, ValueError) as error:
+        raise _not_json(path, getattr(error, "lineno", 1), error) from None
+    return values.peek() != ""
 
 
 def _json_line(path: Path, number: int, line: str) -> Any:
     try:
         return json.loads(line)
     except (RecursionError, ValueError) as error:
-        raise _not_json(path, number, getattr(error, "msg", str(error))) from None
+        raise _not_json(path, number, error) from None
 
 
-def _not_json(path: Path, line: int, cause: str) -> InputError:
+def _not_json(path: Path, line: int, error: Exception) -> InputError:
+    cause = getattr(error, "msg", error)
     return InputError(f"{path}, line {line}: is not valid JSON ({cause}).")
 
 
-def _parquet(path: Path, data: bytes, known: Collection[str]) -> Iterator[tuple[int, Any]]:
+def _parquet(path: Path, source: BinaryIO, known: Collection[str]) -> Iterator[tuple[int, Any]]:
     import pyarrow
     import pyarrow.parquet
 
+    if isinstance(source, gzip.GzipFile):  # which would unpack again at each step back
+        source = io.BytesIO(source.read())
     try:
-        file, size, number = pyarrow.parquet.ParquetFile(io.BytesIO(data)), 0, 0
+        file = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
         _check_count(path, file.metadata.num_rows)
         names = file.schema_arrow.names
-        columns = [name for name in names if column_name(name) in known]
-        for batch in file.iter_batches(256, columns=columns or None):
-            size += batch.nbytes
+        columns = [name for name in names if column_name(name) in known] or None
+        batches = partial(file.iter_batches, 256, columns=columns, use_threads=False)
+        for size in itertools.accumulate(batch.nbytes for batch in batches()):
             _check_unpacked_size(path, size)
-            yield from enumerate(
-                (dict.fromkeys(names) | row for row in batch.to_pylist()), start=number + 1
-            )
-            number += len(batch)
+        rows = (dict.fromkeys(names) | row for batch in batches() for row in batch.to_pylist())
+        yield from enumerate(rows, start=1)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path}: is a damaged Parquet file ({error}).") from None

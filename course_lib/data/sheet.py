@@ -1,13 +1,12 @@
 """Delimited text as spreadsheets save it: any of three delimiters, and perhaps a title on top."""
 
 import csv
-import io
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from course_lib.data.text import Text
 from course_lib.errors import InputError
 
 DELIMITERS = ",;\t"
@@ -17,6 +16,7 @@ MAX_CHARACTERS = 1_000_000  # in one cell
 _SPEECH_OR_CELL = re.compile(
     r'(?<![^\r\n]) *(?:"(?:[^"]|"")*+" *(?=[\t\r\n]|\Z)|(?P<speech>"[^"\r\n]*+"[^\r\n]+))'
 )
+_LINE = re.compile(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n")
 
 
 def _quoted(found: re.Match[str]) -> str:
@@ -28,20 +28,27 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\s_-]+", "_", cell.strip().lower())
 
 
+def tidied(cell: str, keep_indent: bool = False) -> str:
+    """In a spreadsheet, nobody can see the spaces round a cell or the kind of a line break."""
+    text = cell.replace("\r\n", "\n").replace("\r", "\n").rstrip(" \t\u00a0")
+    return text if keep_indent else text.lstrip(" \t\u00a0")
+
+
 class Sheet:
     """The header is the early row that names the most of the `known` columns."""
 
-    def __init__(self, path: Path, text: str, known: Collection[str]) -> None:
+    def __init__(self, path: Path, text: Text, known: Collection[str]) -> None:
         self._path, self._text = path, text
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-        headers = [
-            (delimiter, *row) for delimiter in DELIMITERS for row in self._early_rows(delimiter)
-        ]
-        if not headers:
-            raise InputError(f"{path}: is empty.")
-        self.delimiter, self._offset, self.header_line, self.columns = max(
-            headers, key=lambda found: len(set(found[3]) & set(known))
+        headers = (
+            (delimiter, number, _header_in(line, delimiter))
+            for delimiter in DELIMITERS
+            for number, line in self._early_lines()
         )
+        header = max(headers, key=lambda found: len(set(found[2]) & set(known)), default=None)
+        if header is None:
+            raise InputError(f"{path}: is empty.")
+        self.delimiter, self.header_line, self.columns = header
         if len(self.columns) == 1:
             self.delimiter = "\t"  # a list has no use for commas, so they are part of its text
         for name in known:
@@ -60,10 +67,11 @@ class Sheet:
 
     def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
         """The line on which each filled row starts, and its cells in the columns named."""
-        text = self._text[self._offset :]
+        lines: Iterator[str] = itertools.islice(self._text.lines(), self.header_line, None)
         if len(self.columns) == 1:
-            text = _SPEECH_OR_CELL.sub(_quoted, text)
-        reader = self._reader(text, self.delimiter)
+            text = _SPEECH_OR_CELL.sub(_quoted, "".join(lines))
+            lines = (found[0] for found in _LINE.finditer(text))
+        reader = csv.reader(lines, delimiter=self.delimiter, strict=True, skipinitialspace=True)
         places = [self.columns.index(name) for name in names]
         # Among commas, a cell under no heading is more likely a number or a text that was split.
         named = max(i for i, name in enumerate(self.columns) if name) + 1
@@ -84,18 +92,13 @@ class Sheet:
         except csv.Error as error:
             raise InputError(f"{self._path}, line {line}: is not valid CSV ({error}).") from None
 
-    def _early_rows(self, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
-        """Each filled line's end, number and cells. Read singly, since a title may hold a quote."""
-        lines = enumerate(re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|$)", self._text), start=1)
-        filled = ((number, line) for number, line in lines if line[0].strip(DELIMITERS + " \r\n"))
-        for number, line in itertools.islice(filled, ROWS_ABOVE_HEADER):
-            cells = next(
-                csv.reader([line[0][:100_000]], delimiter=delimiter, skipinitialspace=True)
-            )
-            yield line.end(), number, [column_name(cell) for cell in cells]
+    def _early_lines(self) -> Iterator[tuple[int, str]]:
+        lines = ((number, line[:100_000]) for number, line in enumerate(self._text.lines(), 1))
+        filled = ((number, line) for number, line in lines if line.strip(DELIMITERS + " \r\n"))
+        return itertools.islice(filled, ROWS_ABOVE_HEADER)
 
-    @staticmethod
-    def _reader(text: str, delimiter: str) -> Any:
-        return csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=True
-        )
+
+def _header_in(line: str, delimiter: str) -> list[str]:
+    """Each line is read alone, since a title may hold a quote."""
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [column_name(cell) for cell in cells]

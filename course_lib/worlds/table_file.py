@@ -2,6 +2,7 @@
 
 import csv
 import io
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -9,9 +10,9 @@ import torch
 from course_lib.core import Policy, World
 from course_lib.data.numbers import decimal_mark, number
 from course_lib.data.sheet import Sheet
-from course_lib.data.text import decode
+from course_lib.data.text import Text
 from course_lib.errors import InputError, notify
-from course_lib.files import FORMULA_STARTS, read_bytes, require_new, write_whole
+from course_lib.files import FORMULA_STARTS, reading, require_new, write_whole
 from course_lib.worlds.table import Entry, table_world
 from course_lib.worlds.tree import Words
 
@@ -25,11 +26,23 @@ SUM_TOLERANCE = 0.01
 def read_table(path: str | Path, *, encoding: str | None = None) -> World:
     """The world that a CSV of prompt, response, probability and reward describes."""
     path = Path(path)
+    with reading(path, MAX_BYTES) as file, closing(Text(path, file, encoding)) as text:
+        table = _table(path, Sheet(path, text, COLUMNS))
+    _check_totals(path, table)
+    try:
+        return table_world(table)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _table(path: Path, sheet: Sheet) -> dict[str, dict[Words, Entry]]:
+    sheet.require(COLUMNS)
+    numbers = (cell for _, cells in sheet.rows(COLUMNS) for cell in cells[2:])
+    mark = decimal_mark(numbers, sheet.delimiter)
     table: dict[str, dict[Words, Entry]] = {}
     first_seen: dict[tuple[str, Words], int] = {}
     repeats = []
-    rows, mark = _rows(path, encoding)
-    for line, cells in rows:
+    for line, cells in sheet.rows(COLUMNS):
         try:
             prompt, words, entry = _parse(cells, mark)
         except InputError as error:
@@ -46,11 +59,7 @@ def read_table(path: str | Path, *, encoding: str | None = None) -> World:
         raise InputError(f"{path}: has a header but no rows.")
     if repeats:
         notify(f"{path}: {len(repeats)} repeated rows, from line {repeats[0]}, were counted once.")
-    _check_totals(path, table)
-    try:
-        return table_world(table)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    return table
 
 
 def write_table(path: str | Path, world: World, policy: Policy) -> None:
@@ -82,14 +91,6 @@ def write_table(path: str | Path, world: World, policy: Policy) -> None:
 def _as_text(cell: str) -> str:
     # A spreadsheet would run these as formulas. It does not after a space, which we strip.
     return f" {cell}" if cell.startswith(FORMULA_STARTS) else cell
-
-
-def _rows(path: Path, encoding: str | None) -> tuple[list[tuple[int, list[str]]], str | None]:
-    """Each row's line number and its cells in the order of COLUMNS; and the decimal mark."""
-    sheet = Sheet(path, decode(path, read_bytes(path, MAX_BYTES), encoding), COLUMNS)
-    sheet.require(COLUMNS)
-    rows = list(sheet.rows(COLUMNS))
-    return rows, decimal_mark((cell for _, cells in rows for cell in cells[2:]), sheet.delimiter)
 
 
 def _parse(cells: list[str], mark: str | None) -> tuple[str, Words, Entry]:
