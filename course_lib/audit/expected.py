@@ -52,14 +52,16 @@ class ExpectedGradient:
     def _weights(self, policy: Floats) -> Floats:
         task, total = self.task, np.zeros(self.task.path.shape)
         companions = task.draw(policy, self._uniform)
+        weights = np.empty((self._batches, len(task.rows), task.path.shape[1]))
         for others, seat, seed in zip(companions, self._seats, self._seeds, strict=True):
-            responses = np.repeat(others[None], self._batches, axis=0)
-            responses[self._batch, self._row, seat] = self._on_trial
-            seated = [
-                self._caller.weights(task.inputs(policy, chunk), int(seed))[:, :, seat].numpy()
-                for chunk in np.split(responses, self._chunks)
-            ]
-            total[self._on_trial] += np.concatenate(seated)[self._batch, self._row]
+            seated = np.tile(others[:, seat], (self._batches, 1))
+            seated[self._batch, self._row] = self._on_trial
+            for chunk in np.split(np.arange(self._batches), self._chunks):
+                responses = np.repeat(others[None], len(chunk), axis=0)
+                responses[:, :, seat] = seated[chunk]
+                found = self._caller.weights(task.inputs(policy, responses), int(seed))
+                weights[chunk] = found[:, :, seat].numpy()
+            total[self._on_trial] += weights[self._batch, self._row]
         return total * (task.path < len(policy) - 1) / len(companions)
 
 

@@ -27,6 +27,8 @@ from course_lib.worlds.tree_policy import BranchSoftmax
 
 Trunk = FrozenTrunk | PhraseTree
 
+SCORES_AT_ONCE = 2**22  # nodes × words
+
 
 class _OnTrunk:
     """A trainable copy of the model's last blocks, on the shared trunk."""
@@ -41,17 +43,20 @@ class _OnTrunk:
             yield self.head
 
     def _outputs(self, nodes: Ints) -> Tensor:
-        """For every node of the tree, the head's outputs in float64: 0 except at `nodes`."""
-        needed = torch.from_numpy(np.unique(nodes))
-        hidden = self._trunk.under(self.body, padded(needed, self.body.device))
-        outputs = (hidden @ self.head.T).cpu().double()[: len(needed)]
-        table = outputs.new_zeros(self._tree.node_count, len(self.head))
-        return table.index_copy(0, needed, outputs)
+        """The head's outputs at each of these distinct nodes, in float64."""
+        hidden = self._trunk.under(self.body, padded(torch.from_numpy(nodes), self.body.device))
+        return (hidden @ self.head.T).cpu().double()[: len(nodes)]
 
     def branch_logits(self, nodes: Ints) -> PerBranch:
-        """The head's score for each branch that leaves `nodes`."""
-        tree = self._tree
-        return self._outputs(nodes)[torch.from_numpy(tree.parent), torch.from_numpy(tree.token)]
+        """The head's score for each branch that leaves `nodes`, and 0 for the others."""
+        tree, needed, step = self._tree, np.unique(nodes), max(1, SCORES_AT_ONCE // len(self.head))
+        logits = torch.zeros(len(tree.parent), dtype=torch.float64, device=CPU)
+        for some in np.split(needed, range(step, len(needed), step)):
+            branches = np.flatnonzero(np.isin(tree.parent, some))
+            places = some.searchsorted(tree.parent[branches]), tree.token[branches]
+            scores = self._outputs(some)[tuple(map(torch.from_numpy, places))]
+            logits[torch.from_numpy(branches)] = scores
+        return logits
 
 
 class GrammarPolicy(_OnTrunk):
@@ -81,7 +86,8 @@ class GrammarCritic(_OnTrunk):
 
     def __call__(self, batch: Batch) -> PerToken:
         prefixes = self._tree.parent[self._tree.branches(batch)]
-        return self._outputs(prefixes)[torch.from_numpy(prefixes), 0] * batch.mask
+        nodes = np.unique(prefixes)
+        return self._outputs(nodes)[torch.from_numpy(nodes.searchsorted(prefixes)), 0] * batch.mask
 
 
 class GrammarRewardModel(_OnTrunk):

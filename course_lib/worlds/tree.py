@@ -58,7 +58,7 @@ class TreeBatch(Batch):
     def group(self) -> int:
         return int(self.columns.shape[1])
 
-    @property
+    @cached_property
     def index(self) -> Ints:
         """The responses' numbers in the tree."""
         layout = self.tree.layout
