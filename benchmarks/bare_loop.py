@@ -10,6 +10,10 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 BETA, GROUP, BATCH, DATA, CLIP, LAM = 0.5, 8, 128, 100_000, 0.2, 0.95
+ROUTES = (
+    *("exact", "reinforce", "rloo", "ppo", "grpo", "grpo-no-std", "grpo-kl-in-reward"),
+    *("dpo-population", "dpo", "rejection", "distill"),
+)
 
 
 class Bare:

@@ -20,10 +20,10 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks.bare_loop import BETA, Bare
+from benchmarks.bare_loop import BETA, ROUTES, Bare
 from course_lib.core import World
 from course_lib.exact import Target
-from course_lib.race import ROUTES, Race
+from course_lib.race import Race
 from course_lib.worlds.table import Entry, table_world
 
 

@@ -1,9 +1,10 @@
 """The errors that the course raises on purpose. Each message names its cause."""
 
+import contextlib
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 __all__ = ["CourseError", "InputError", "ModelUnavailable", "Notice", "TrainingError"]
@@ -62,6 +63,19 @@ def described(error: BaseException) -> str:
         f", at line {frames[-1].lineno} ({frames[-1].line or frames[-1].name})" if frames else ""
     )
     return f"{type(error).__name__}{where}: {str(error)[:LONGEST_MESSAGE]}"
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """An error that passed through a user's code becomes an InputError that names the line."""
+    try:
+        yield
+    except (CourseError, OSError):
+        raise
+    except Exception as error:
+        if not _users_frames(error):
+            raise
+        raise InputError(f"{culprit} raised {described(error)}") from error
 
 
 def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -1,49 +1,20 @@
-"""Routes by name, each with the settings that suit it."""
+"""Routes under the same conditions, each with the settings that suit it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from course_lib.core import Route, World
 from course_lib.core.settings import check_count
-from course_lib.errors import InputError
+from course_lib.errors import InputError, described
 from course_lib.exact import Target
-from course_lib.routes import (
-    DPO,
-    GRPO,
-    PPO,
-    RLOO,
-    Distill,
-    ExactGradient,
-    PopulationDPO,
-    Reinforce,
-    Rejection,
-)
+from course_lib.routes.registry import ROUTES, Entry, Tuning
 from course_lib.training import Run
-from course_lib.worlds.grammar import GrammarWorld
 
 MAX_GROUP = 100_000
 MAX_DATA = 10_000_000  # pairs or proposals for each prompt
-DETERMINISTIC = ("exact", "dpo-population")
-ON_FIXED_DATA = ("dpo", "rejection")  # whose end points depend on the seed
 
-
-class Tuning(NamedTuple):
-    """A route's share of the world's steps and learning rate, and any arguments of its own."""
-
-    steps: float = 1.0
-    rate: float = 1.0
-    arguments: Mapping[str, int] = {}
-
-
-ON_TABLES = {"ppo": Tuning(rate=0.4)}  # it updates four times a step
-ON_GPT2 = {
-    "reinforce": Tuning(steps=2),  # with no baseline, it has more noise to average away
-    "ppo": Tuning(steps=0.6, rate=2 / 3, arguments={"epochs": 2}),
-    **dict.fromkeys(("grpo", "grpo-no-std", "grpo-kl-in-reward"), Tuning(steps=0.6, rate=2 / 3)),
-    # A pair's label is mostly noise, and pairs share their prefixes, so many cost little more.
-    "dpo": Tuning(steps=0.7, arguments={"batch_size": 8192}),
-}
+# A registered name; or a route, its class, or a function that returns one.
+Entrant = str | Route | Callable[..., Route]
 
 
 @dataclass(frozen=True)
@@ -63,14 +34,36 @@ class Race:
         check_count("pairs", self.pairs, most=MAX_DATA)
         check_count("proposals", self.proposals, most=MAX_DATA)
 
-    def run(self, name: str, seed: int = 0) -> Run:
-        """The named route, ready to train."""
-        check_routes([name])
-        tunings = ON_GPT2 if isinstance(self.world, GrammarWorld) else ON_TABLES
-        tuning, defaults = tunings.get(name, Tuning()), self.world.defaults
-        route: Any = ROUTES[name](self)
+    def entries(self, entrants: Sequence[Entrant]) -> dict[str, Entry]:
+        """By name, or all the registered routes if there are none."""
+        entries: dict[str, Entry] = {}
+        for entrant in entrants or ROUTES:
+            if isinstance(entrant, str):
+                entry = registered(entrant)
+            else:
+                entry = self._outsider(entrant, taken={*ROUTES, *entries})
+            entries[entry.name] = entry
+        return entries
+
+    def route(self, entry: Entry | str) -> Route:
+        """The route, with those of the race's settings that it takes."""
+        entry = registered(entry) if isinstance(entry, str) else entry
+        offered: dict[str, Callable[[], object]] = {
+            "group": lambda: self.group_size,
+            "pairs": lambda: self.pairs,
+            "proposals": lambda: self.proposals,
+            "enumeration": lambda: self.world.enumeration,
+            "teacher": lambda: self.target.policy,
+        }
+        arguments = {name: offered[name]() for name in offered.keys() & entry.arguments}
+        return entry.make(**arguments, **self._tuning(entry).arguments)
+
+    def run(self, entry: Entry | str, seed: int = 0) -> Run:
+        """The route, ready to train."""
+        entry = registered(entry) if isinstance(entry, str) else entry
+        tuning, defaults = self._tuning(entry), self.world.defaults
         return Run(
-            replace(route, **tuning.arguments),
+            self.route(entry),
             self.world,
             beta=self.beta,
             steps=round(defaults.steps * tuning.steps) if self.steps is None else self.steps,
@@ -79,11 +72,11 @@ class Race:
             checkpoints=self.checkpoints,
         )
 
-    def finish(self, name: str, seeds: int) -> Iterator[Run]:
+    def finish(self, entry: Entry, seeds: int) -> Iterator[Run]:
         """A trained run for each seed from 0. A route that draws nothing is trained once."""
         for seed in range(seeds):
-            if seed == 0 or name not in DETERMINISTIC:
-                run = self.run(name, seed).train()
+            if seed == 0 or not entry.is_deterministic:
+                run = self.run(entry, seed).train()
             yield run
 
     @property
@@ -94,25 +87,32 @@ class Race:
     def target(self) -> Target:
         return Target(self.world, self.world.defaults.beta_unless(self.beta))
 
+    def _tuning(self, entry: Entry) -> Tuning:
+        return entry.on_network if self.world.is_neural else entry.on_table
 
-ROUTES: dict[str, Callable[[Race], Route]] = {
-    "exact": lambda race: ExactGradient(race.world.enumeration),
-    "reinforce": lambda race: Reinforce(race.group_size),
-    "rloo": lambda race: RLOO(race.group_size),
-    "ppo": lambda race: PPO(race.group_size),
-    "grpo": lambda race: GRPO(race.group_size),
-    "grpo-no-std": lambda race: GRPO(race.group_size, divide_by_std=False),
-    "grpo-kl-in-reward": lambda race: GRPO(race.group_size, kl_in="reward"),
-    "dpo-population": lambda race: PopulationDPO(race.world.enumeration),
-    "dpo": lambda race: DPO(race.pairs),
-    "rejection": lambda race: Rejection(race.proposals),
-    "distill": lambda race: Distill(race.target.policy, race.group_size),
-}
+    def _outsider(self, entrant: Route | Callable[..., Route], taken: set[str]) -> Entry:
+        """It goes by its route's name, with a number added if another has that."""
+        make = (lambda: entrant) if isinstance(entrant, Route) else entrant
+        label = getattr(entrant, "__name__", repr(entrant))
+        if not callable(make):
+            raise InputError(f"{label} is not a Route, its class, or a function that returns one.")
+        for entry in ROUTES.values():
+            if entry.make is make:  # its own file registered it
+                return entry
+        try:
+            route = self.route(Entry(label, make))
+        except Exception as error:
+            raise InputError(
+                f"{label} could not be made into a route: {described(error)}"
+            ) from None
+        if not isinstance(route, Route):
+            raise InputError(f"{label} returned {type(route).__name__}, and not a Route.")
+        names = (route.name, *(f"{route.name}-{number}" for number in range(2, len(taken) + 3)))
+        name = next(name for name in names if name not in taken)
+        return Entry(name, make)
 
 
-def check_routes(names: Sequence[str]) -> list[str]:
-    """The names once each, or all routes if there are none."""
-    for name in names:
-        if name not in ROUTES:
-            raise InputError(f"There is no route {name!r}. The routes: {', '.join(ROUTES)}.")
-    return list(dict.fromkeys(names or ROUTES))
+def registered(name: str) -> Entry:
+    if name not in ROUTES:
+        raise InputError(f"There is no route {name!r}. The routes: {', '.join(ROUTES)}.")
+    return ROUTES[name]

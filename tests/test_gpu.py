@@ -11,8 +11,8 @@ import torch
 from course_lib.exact import EstimatedTarget
 from course_lib.gpu_check import report
 from course_lib.hardware.devices import CPU, Survey, choose_device, has_bfloat16
-from course_lib.race import ROUTES
 from course_lib.routes import RLOO
+from course_lib.routes.registry import ROUTES
 from course_lib.training import Run
 from course_lib.training.optimiser import CosineAdam
 from course_lib.worlds.network import attention, vocabulary

@@ -14,7 +14,7 @@ import pytest
 from pytest import approx
 
 from course_lib import views
-from course_lib.race import ROUTES
+from course_lib.routes.registry import ROUTES
 from course_lib.views.live_race import LiveRace
 from tests.conftest import ROOT
 from tools.recording import options_of

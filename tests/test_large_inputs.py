@@ -22,10 +22,13 @@ from course_lib.errors import InputError, Notice
 from course_lib.exact import Target, beta_choices
 from course_lib.hardware import peak_memory
 from course_lib.maths import preferences
-from course_lib.race import ROUTES, Race
+from course_lib.race import Race
 from course_lib.routes import DPO, GRPO, RLOO, PopulationDPO, Rejection, compare
+from course_lib.routes.registry import ROUTES
 from course_lib.training import Run, fit_reward_model
-from course_lib.worlds import grammar, text_reward, token_table, tree, write_table
+from course_lib.tree import batch as tree_batch
+from course_lib.tree import prefix_tree, token_table
+from course_lib.worlds import grammar, text_reward, write_table
 from course_lib.worlds.network.body import Body
 from tests.small_worlds import by_decimals, tables, world_of
 from tests.tiny_networks import LetterTokenizer, every_model_output, tiny_gpt2, tiny_gpt2_world
@@ -90,7 +93,7 @@ def test_a_reward_model_does_not_pad_to_the_longest_response():
 
 @pytest.mark.parametrize("route", [DPO(5000), Rejection(10_000)], ids=["dpo", "rejection"])
 def test_a_large_draw_takes_a_few_bytes_for_each_response(monkeypatch, route):
-    monkeypatch.setattr(tree, "PART", 20_000)
+    monkeypatch.setattr(tree_batch, "PART", 20_000)
     world = world_of({f"p{i}": short(2) for i in range(100)})
     assert megabytes(lambda: Run(route, world).predict()) < 6  # a million responses
 
@@ -103,7 +106,7 @@ def test_all_the_pairs_of_a_wide_prompt_are_not_held_at_once():
 
 @pytest.mark.parametrize(("group", "prompts", "rewards"), [(8, 100, 10), (2, 1, 1500)])
 def test_grpo_s_prediction_keeps_little_for_each_prompt(monkeypatch, group, prompts, rewards):
-    monkeypatch.setattr("course_lib.exact.grpo_end.MOST_PASSES", 1)
+    monkeypatch.setattr("course_lib.exact.grpo_solver.MOST_PASSES", 1)
     graded = {f"w{i}": (1, i / rewards) for i in range(rewards)}
     run = Run(GRPO(group), world_of({f"p{i}": graded for i in range(prompts)}))
     assert megabytes(run.predict) < 9
@@ -139,7 +142,7 @@ def test_a_table_of_too_many_blanks_is_refused():
 
 def work_in_parts(monkeypatch):
     monkeypatch.setattr(ragged, "SMALL", 0)
-    monkeypatch.setattr(tree, "PART", 1)
+    monkeypatch.setattr(tree_batch, "PART", 1)
     monkeypatch.setattr(preferences, "PAIRS_AT_ONCE", 50)
 
 
@@ -188,7 +191,7 @@ def test_a_user_s_reward_still_sees_every_prompt_at_once(monkeypatch):
 
 
 def test_a_response_that_repeats_in_a_large_batch_is_scored_once(monkeypatch, toy):
-    monkeypatch.setattr(tree, "LARGE", 1000)
+    monkeypatch.setattr(tree_batch, "LARGE", 1000)
     with seeded(0):
         batch, sizes = toy.reference.sample(toy.prompts, 2000), []
 
@@ -203,11 +206,11 @@ def test_a_response_that_repeats_in_a_large_batch_is_scored_once(monkeypatch, to
 @given(tables)
 def test_branches_are_numbered_as_saved_runs_expect(table):
     """Nodes as they first appear, and branches by their node and then as they first appear."""
-    built = tree.tree_of(world_of(table))
+    built = prefix_tree.tree_of(world_of(table))
     nodes, branches = {(prompt,): i for i, prompt in enumerate(table, start=1)}, {}
     for prompt, entries in table.items():
         for response in (response for response, (chance, _) in entries.items() if chance):
-            path = (prompt, *response.split(), *[tree.END_TEXT] * built.has_end_token)
+            path = (prompt, *response.split(), *[prefix_tree.END_TEXT] * built.has_end_token)
             for end in range(1, len(path)):
                 is_last = end + 1 == len(path)
                 child = 0 if is_last else nodes.setdefault(path[: end + 1], len(nodes) + 1)

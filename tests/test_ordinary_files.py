@@ -17,7 +17,8 @@ from course_lib.errors import InputError, Notice
 from course_lib.exact import EstimatedTarget
 from course_lib.routes import DPO, RLOO, Rejection
 from course_lib.training import Run
-from course_lib.worlds import read_table, tree, write_table
+from course_lib.tree import prefix_tree
+from course_lib.worlds import read_table, write_table
 from course_lib.worlds.table import Entry, table_world
 
 pytestmark = pytest.mark.filterwarnings("error::course_lib.errors.Notice")
@@ -149,7 +150,7 @@ def test_a_table_that_is_written_can_be_read(prompts):
     ],
 )
 def test_a_batch_past_the_limit_names_the_users_own_setting(toy, monkeypatch, act, message):
-    monkeypatch.setattr(tree, "MAX_SAMPLES", 400)
+    monkeypatch.setattr(prefix_tree, "MAX_SAMPLES", 400)
     with pytest.raises(InputError, match=message):
         act(toy)
 

@@ -7,6 +7,7 @@ from pytest import approx
 
 from course_lib.cli.main import main
 from course_lib.race import Race
+from course_lib.routes.registry import ROUTES
 
 SAMPLED = ["rloo", "ppo", "grpo-kl-in-reward", "distill", "rejection", "dpo"]
 
@@ -54,7 +55,7 @@ def test_without_sampling_nothing_is_left_on_the_toy(toy):
 
 
 def test_a_deterministic_route_is_trained_once(toy):
-    first, second = Race(toy, steps=2).finish("exact", 2)
+    first, second = Race(toy, steps=2).finish(ROUTES["exact"], 2)
     assert first is second
 
 
@@ -67,7 +68,7 @@ def race(capsys, line):
 def test_a_seeds_result_does_not_depend_on_the_rest_of_the_race(capsys):
     everyone, _ = race(capsys, "--seeds 2 --pairs 500 --proposals 500")
     two, _ = race(capsys, "--seeds 3 --route dpo --route ppo --pairs 500")
-    assert len(everyone) == 22
+    assert len(everyone) == 2 * len(ROUTES)
     for key in [("ppo", 1), ("dpo", 0)]:
         assert everyone[key]["kl_to_target"] == two[key]["kl_to_target"]
     assert everyone["rloo", 0]["predicted_kl_to_target"] == approx(0)

@@ -5,8 +5,9 @@ import torch
 from pytest import approx
 
 from course_lib.exact import Target
-from course_lib.race import ROUTES, Race
+from course_lib.race import Race
 from course_lib.routes import compare
+from course_lib.routes.registry import ROUTES
 from course_lib.training import fit_reward_model
 
 

@@ -8,7 +8,7 @@ from course_lib import maths
 from course_lib.core import Comparisons, Reward
 from course_lib.errors import InputError, Notice
 from course_lib.exact import Target
-from course_lib.race import ROUTES, Race
+from course_lib.race import Race
 from course_lib.routes import (
     DPO,
     GRPO,
@@ -21,6 +21,7 @@ from course_lib.routes import (
     Rejection,
     compare,
 )
+from course_lib.routes.registry import ROUTES
 from course_lib.training import Run
 from tests.gradients import ascent_direction, finite_difference, plain_objective, problem_of
 from tests.small_worlds import uneven_world, world_of
@@ -93,7 +94,7 @@ def test_distillations_gradient_is_that_of_the_reverse_kl_on_one_token():
 
 @pytest.mark.parametrize("name", [name for name in ROUTES if name not in ("grpo", "grpo-no-std")])
 def test_each_route_trains_a_table_and_a_network(either_world, name):
-    route = ROUTES[name](Race(either_world, beta=0.5, group=32))
+    route = Race(either_world, beta=0.5, group=32).route(name)
     run = Run(route, either_world, beta=0.5, steps=150, learning_rate=0.02).train()
     assert route.name == name
     left = run.latest.kl_to_target / run.history[0].kl_to_target
@@ -103,7 +104,7 @@ def test_each_route_trains_a_table_and_a_network(either_world, name):
 @pytest.mark.parametrize("name", ROUTES)
 def test_a_route_can_be_stopped_and_continued_while_another_run_shares_it(name):
     world = uneven_world()
-    route = ROUTES[name](Race(world, pairs=200, proposals=200))
+    route = Race(world, pairs=200, proposals=200).route(name)
     whole, halted, other = (Run(route, world, steps=10, seed=seed) for seed in (1, 1, 2))
     whole.train()
     halted.advance(3)

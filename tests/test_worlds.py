@@ -7,7 +7,8 @@ from hypothesis import given
 from pytest import approx
 
 from course_lib.errors import InputError
-from course_lib.worlds import tree
+from course_lib.tree import prefix_tree
+from course_lib.worlds import toy_world
 from tests.small_worlds import tables, uneven_world, world_of
 from tests.tiny_networks import perturbed
 
@@ -112,7 +113,7 @@ def test_a_table_too_large_to_list_is_refused():
     table = {f"prompt {i}": {("a",): True} for i in range(8000)}
     table["wide"] = {(str(i),): True for i in range(8000)}
     with pytest.raises(InputError, match="past the limit"):
-        tree.PrefixTree(table)
+        prefix_tree.PrefixTree(table)
 
 
 def test_the_toys_reward_is_the_sum_and_its_prompts_run_from_easy_to_hard(toy):
@@ -122,3 +123,28 @@ def test_the_toys_reward_is_the_sum_and_its_prompts_run_from_easy_to_hard(toy):
         assert row.tolist() == [total == int(prompt.split()[1]) for total in sums]
     success = (toy.enumeration.logp(toy.reference).exp() * rewards).sum(-1)
     assert success[[0, -1]].tolist() == approx([0.7, 0.02], rel=0.05)
+
+
+def test_a_batch_keeps_the_log_probabilities_that_it_was_drawn_with(either_world):
+    policy = either_world.new_policy()
+    batch = policy.sample(either_world.prompts, 6)
+    when_drawn = policy.logp(batch).detach()
+    perturbed(policy, 0.5)
+    assert not torch.allclose(policy.logp(batch), when_drawn, atol=1e-3)
+    assert torch.allclose(batch.sampler_logp, when_drawn, atol=1e-6)
+    part = batch.take(torch.tensor([4, 1])).take_prompts([1])
+    assert torch.allclose(part.sampler_logp, when_drawn[1:2, [4, 1]], atol=1e-6)
+    assert either_world.encode(batch.prompts, either_world.decode(batch)).sampler_logp is None
+    assert torch.equal(batch.policy_mask, batch.mask)
+
+
+def test_a_world_that_is_made_again_takes_the_first_ones_policies_and_no_others(toy):
+    again = toy_world()
+    assert torch.equal(
+        again.enumeration.logp(toy.new_policy()), toy.enumeration.logp(toy.reference)
+    )
+    for other in ({"a": (1, 0), "c": (1, 0)}, {"a": (1, 0), "b": (0, 0)}):
+        with pytest.raises(InputError, match="another world"):
+            world_of({"p": other}).reward(
+                world_of({"p": {"a": (1, 0), "b": (1, 0)}}).enumeration.batch
+            )

@@ -21,8 +21,8 @@ from course_lib.core.problem import check_finite
 from course_lib.core.settings import check_between, check_choice, check_count, check_positive
 from course_lib.errors import InputError
 from course_lib.exact import Target
+from course_lib.tree.prefix_tree import tree_of
 from course_lib.worlds import toy_world
-from course_lib.worlds.tree import tree_of
 
 MAX_TOKENS = 5_000_000  # prompts × responses × tokens × group
 MAX_REACH = 1e6  # the range of r/β

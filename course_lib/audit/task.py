@@ -12,7 +12,7 @@ from course_lib.audit.loss import Inputs
 from course_lib.core import World
 from course_lib.core.shapes import Floats, Ints
 from course_lib.exact import Target
-from course_lib.exact.prefixes import levels, most_in_node
+from course_lib.tree.levels import levels, most_in_node
 
 
 @dataclass(frozen=True)

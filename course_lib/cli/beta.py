@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import asdict, astuple
 
 from course_lib.cli.output import print_json, print_table
-from course_lib.exact.choosing import bargain, beta_choices, beta_for_kl, reward_spread
+from course_lib.exact.beta_choice import bargain, beta_choices, beta_for_kl, reward_spread
 from course_lib.worlds.tasks import load_task
 
 

@@ -35,7 +35,9 @@ def build_parser() -> Parser:
     command("target", "Compute π* exactly: log Z, its reward and its KL to π_ref.", True)
 
     race = command("race", "Train routes, and measure each one's exact distance to π*.", True)
-    race.add_argument("--route", action="append", default=[], help="repeatable (default: all)")
+    race.add_argument(
+        "--route", action="append", default=[], help="a name or FILE.py:NAME; repeatable (all)"
+    )
     race.add_argument("--steps", type=int, help="steps in a run (default: the task's)")
     race.add_argument("--seeds", type=int, default=1, help="runs of each route (default: 1)")
     race.add_argument("--group", type=int, help="responses to each prompt in a step")

@@ -1,5 +1,8 @@
 """`course race`"""
 
+import contextlib
+import re
+import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
@@ -7,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from course_lib.cli.output import print_json, print_table
+from course_lib.core import Route
 from course_lib.core.settings import check_beta, check_count
-from course_lib.errors import InputError, Notice
+from course_lib.data.functions import load_object
+from course_lib.errors import InputError, Notice, blaming
 from course_lib.exact import Prediction, Target
 from course_lib.files import require_new
-from course_lib.race import ON_FIXED_DATA, Race, check_routes
+from course_lib.race import Entrant, Race, registered
+from course_lib.routes.registry import Entry
 from course_lib.training import Run
 from course_lib.worlds import write_table
 from course_lib.worlds.tasks import load_task
@@ -30,23 +36,25 @@ HEADINGS = {
 
 
 def run(arguments: Namespace) -> int:
-    routes, folder = check_routes(arguments.route), arguments.save
-    seeds = check_count("seeds", arguments.seeds, most=MAX_SEEDS)
+    seeds, folder = check_count("seeds", arguments.seeds, most=MAX_SEEDS), arguments.save
     beta = None if arguments.beta is None else check_beta(arguments.beta)
+    with contextlib.redirect_stdout(sys.stderr):  # a user's route may print, and JSON stands alone
+        entrants = list(map(_entrant, arguments.route))
+        world = load_task(arguments.task)
+        target = Target(world, world.defaults.beta_unless(beta))
+        sizes = {key: getattr(arguments, key) for key in ("steps", "group", "pairs", "proposals")}
+        race = Race(world, target.beta, **{k: v for k, v in sizes.items() if v is not None})
+        entries = race.entries(entrants)
     if folder:
-        names = ["reference", *(f"{route}-{seed}" for route in routes for seed in range(seeds))]
-        require_new(folder / f"{name}.csv" for name in names)
-    world = load_task(arguments.task)
-    target = Target(world, world.defaults.beta_unless(beta))
-
-    sizes = {name: getattr(arguments, name) for name in ("steps", "group", "pairs", "proposals")}
-    race = Race(world, target.beta, **{k: v for k, v in sizes.items() if v is not None})
+        tables = (_table(folder, name, seed) for name in entries for seed in range(seeds))
+        require_new([folder / "reference.csv", *tables])
 
     results: list[dict[str, Any]] = []
     left_out: dict[str, InputError] = {}
-    for name in routes:
+    for name, entry in entries.items():
         try:
-            results += _finish(race, name, seeds, folder)
+            with contextlib.redirect_stdout(sys.stderr), blaming(name):
+                results += _finish(race, entry, seeds, folder)
         except InputError as error:
             # In a race of all routes, one that cannot run here does not cost the others.
             if arguments.route:
@@ -73,19 +81,31 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _finish(race: Race, name: str, seeds: int, folder: Path | None) -> Iterator[dict[str, Any]]:
+def _entrant(text: str) -> Entrant:
+    if ":" not in text:
+        return registered(text).name
+    return load_object(text, "route", lambda found: callable(found) or isinstance(found, Route))
+
+
+def _table(folder: Path, name: str, seed: int) -> Path:
+    safe_name = re.sub(r"[^\w-]", "_", name)
+    return folder / f"{safe_name}-{seed}.csv"
+
+
+def _finish(race: Race, entry: Entry, seeds: int, folder: Path | None) -> Iterator[dict[str, Any]]:
     prediction = None
-    for seed, finished in enumerate(race.finish(name, seeds)):
+    for seed, finished in enumerate(race.finish(entry, seeds)):
         if folder and not (folder / "reference.csv").exists():
             write_table(folder / "reference.csv", race.world, race.world.reference)
         if folder:
-            write_table(folder / f"{name}-{seed}.csv", race.world, finished.policy)
-        if prediction is None or name in ON_FIXED_DATA:
+            write_table(_table(folder, entry.name, seed), race.world, finished.policy)
+        # The end of a route that draws its data before the first step depends on the seed.
+        if prediction is None or finished.history[0].samples:
             prediction = finished.predict()
-        yield {"route": name, "seed": seed, **_result(finished), **_foretold(prediction)}
+        yield {"route": entry.name, "seed": seed, **_result(finished), **_predicted(prediction)}
 
 
-def _foretold(prediction: Prediction) -> dict[str, Any]:
+def _predicted(prediction: Prediction) -> dict[str, Any]:
     how = {"prediction_method": prediction.method, "prediction_why": prediction.why}
     if prediction.end is None:
         return how

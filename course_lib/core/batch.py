@@ -11,8 +11,8 @@ from course_lib.core.shapes import PerSample, PerToken, TokenIds
 from course_lib.errors import InputError
 
 FROM_ANOTHER_WORLD = (
-    "This batch is from another world. Make the world once and use it throughout, or carry the "
-    "text over with `decode` and `encode`."
+    "This batch is from another world. If you ran the cell that makes the world again, also run "
+    "the cells after it. To move text between worlds, use `decode` and `encode`."
 )
 
 
@@ -36,6 +36,19 @@ class Batch(ABC):
     @abstractmethod
     def mask(self) -> PerToken:
         """1.0 on real tokens, the end token among them, and 0.0 on padding."""
+
+    @property
+    def policy_mask(self) -> PerToken:
+        """1.0 on the real tokens that the policy chose. A loss on tokens should use this one.
+
+        It is `mask` in a world where nothing else, such as a tool, writes any.
+        """
+        return self.mask
+
+    @property
+    def sampler_logp(self) -> PerToken | None:
+        """Each token's log-probability when it was drawn; None if it was not drawn."""
+        return None
 
     @abstractmethod
     def take(self, members: Tensor | slice) -> "Batch":

@@ -1,8 +1,10 @@
 """What the training loop asks of a route."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field
+from typing import ClassVar
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -20,7 +22,16 @@ class Update:
 
 
 class Route(ABC):
-    """A way to train a policy. Only `step` has to be written."""
+    """A way to train a policy. Only `step` has to be written.
+
+    A route that knows where it ends also has `end_point(self, target)`, which gives a `Prediction`.
+    """
+
+    __as_written__: ClassVar[Mapping[str, object]]
+
+    def __init_subclass__(cls, **settings: object) -> None:
+        super().__init_subclass__(**settings)
+        cls.__as_written__ = dict(_functions_of(cls))
 
     @property
     def name(self) -> str:
@@ -36,3 +47,16 @@ class Route(ABC):
     @abstractmethod
     def step(self, policy: Policy, problem: Problem) -> Iterator[Update]:
         """Use one batch. The policy has been updated by the time each `yield` returns."""
+
+
+def is_as_written(route: Route) -> bool:
+    """False if a method, or a piece such as `advantage`, has been replaced."""
+    pieces = route.__as_written__.items()
+    return all(inspect.getattr_static(route, name) is piece for name, piece in pieces)
+
+
+def _functions_of(kind: type) -> Iterator[tuple[str, object]]:
+    for name, value in inspect.getmembers_static(kind):
+        function = value.default if isinstance(value, Field) else value
+        if inspect.isfunction(function) and not name.startswith("__"):
+            yield name, function

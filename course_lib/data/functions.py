@@ -1,6 +1,7 @@
 """A user's function, from a Python file, and what it returns."""
 
 import math
+import runpy
 import sys
 import types
 from collections.abc import Callable
@@ -11,41 +12,36 @@ from course_lib.errors import InputError, described
 from course_lib.files import read_bytes
 
 MAX_BYTES = 10_000_000
+_MODULE = "_users_file"
 
 
 def load_function(spec: str) -> Callable[..., Any]:
     """Run FILE.py, and return its FUNCTION, given "FILE.py:FUNCTION"."""
+    return load_object(spec, "function", callable)
+
+
+def load_object(spec: str, kind: str, is_kind: Callable[[object], bool]) -> Any:
     file, _, name = spec.rpartition(":")
     if not file or not all(part.isidentifier() for part in name.split(".")):
-        raise InputError(f"{spec}: name the file and the function, as in mine.py:my_function.")
+        raise InputError(f"{spec}: name the file and the {kind}, as in mine.py:my_{kind}.")
     path = Path(file)
-    source = read_bytes(path, MAX_BYTES)
+    read_bytes(path, MAX_BYTES)  # for its refusals
     if path.suffix == ".ipynb":
-        raise InputError(f"{path}: is a notebook. Copy the function to a .py file.")
-    module = sys.modules["_users_file"] = types.ModuleType("_users_file")
-    module.__file__ = str(path.absolute())
-    sys.path.append(
-        str(path.absolute().parent)
-    )  # for its neighbours; last, so that none shadows ours
+        raise InputError(f"{path}: is a notebook. Copy the {kind} to a .py file.")
+    sys.path.append(str(path.absolute().parent))  # for its neighbours; last, so none shadows ours
     try:
-        exec(compile(source, module.__file__, "exec"), vars(module))
+        names = runpy.run_path(str(path.absolute()), run_name=_MODULE)
     except SyntaxError as error:
         line = f", line {error.lineno}" if error.lineno else ""
         raise InputError(f"{path}{line}: is not valid Python ({error.msg}).") from None
     except (Exception, SystemExit) as error:
         raise InputError(f"{path}: running it raised {described(error)}") from None
-    found: object = module
+    found: object = types.SimpleNamespace(**names)
     for part in name.split("."):
         found = getattr(found, part, None)
-    if not callable(found):
-        own = [
-            key
-            for key, value in vars(module).items()
-            if getattr(value, "__module__", "") == module.__name__
-        ]
-        raise InputError(
-            f"{path}: has no function {name!r}. It defines: {', '.join(own) or 'none'}."
-        )
+    if not is_kind(found):
+        own = [key for key, value in names.items() if getattr(value, "__module__", "") == _MODULE]
+        raise InputError(f"{path}: has no {kind} {name!r}. It defines: {', '.join(own) or 'none'}.")
     return found
 
 

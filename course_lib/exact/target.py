@@ -40,7 +40,7 @@ class Target:
 
     def __init__(self, world: World, beta: float) -> None:
         self.beta = check_beta(beta)
-        self._world, self._rows = world, world.enumeration.rows
+        self.world, self._rows = world, world.enumeration.rows
         self.flat_ref_logp = ref_logp = self._logp_of(world.reference)
         self.flat_rewards = rewards = world.enumeration.flat_rewards(world.reward).detach().double()
         self.flat_logp = logp = self.optimum_for(rewards)
@@ -65,7 +65,7 @@ class Target:
     @cached_property
     def policy(self) -> Policy:
         """π* as a policy, to sample from or to score token by token."""
-        return self._world.policy_from(self.flat_logp)
+        return self.world.policy_from(self.flat_logp)
 
     def optimum_for(self, rewards: Flat) -> Flat:
         """log π* for these rewards, with the same reference and β."""
@@ -89,7 +89,7 @@ class Target:
 
     @torch.no_grad()
     def _logp_of(self, policy: Policy) -> Flat:
-        return self._world.enumeration.flat_logp(policy).double()
+        return self.world.enumeration.flat_logp(policy).double()
 
     def __repr__(self) -> str:
         return (
@@ -112,8 +112,8 @@ def frontier(world: World, betas: Iterable[float]) -> Frontier:
     if not betas:
         raise InputError("A frontier needs at least one beta (β).")
     targets = (Target(world, beta) for beta in betas)
-    rewards, drifts = zip(*((t.reward, t.kl_to_reference) for t in targets), strict=True)
-    return Frontier(betas, torch.stack(rewards), torch.stack(drifts))
+    rewards, kls = zip(*((t.reward, t.kl_to_reference) for t in targets), strict=True)
+    return Frontier(betas, torch.stack(rewards), torch.stack(kls))
 
 
 def _distance(logp: PerResponse, logq: PerResponse) -> PerPrompt:

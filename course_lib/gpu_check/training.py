@@ -21,14 +21,15 @@ from course_lib.gpu_check.twins import (
     relative_difference,
 )
 from course_lib.hardware import full_precision, peak_memory
-from course_lib.race import DETERMINISTIC, ROUTES, Race
+from course_lib.race import Race
 from course_lib.routes import DPO, Distill
+from course_lib.routes.registry import ROUTES
 from course_lib.training import Run
 
 
 def routes_of(world: World) -> list[str]:
-    """The deterministic ones sum over every response."""
-    return [name for name in ROUTES if world.is_counted or name not in DETERMINISTIC]
+    can_run = {name: "enumeration" not in entry.arguments for name, entry in ROUTES.items()}
+    return [name for name in ROUTES if world.is_counted or can_run[name]]
 
 
 def route_gaps(twins: Twins, name: str, costs: dict[str, Any]) -> Iterator[Gap]:
@@ -94,7 +95,7 @@ def _route(name: str, world: World) -> Route:
     group = world.defaults.group
     if name == "distill" and not world.is_counted:
         return Distill(nudged(world.new_policy()), group)
-    route: Any = ROUTES[name](Race(world, pairs=group, proposals=1000 if world.is_counted else 64))
+    route: Any = Race(world, pairs=group, proposals=1000 if world.is_counted else 64).route(name)
     return dataclasses.replace(route, batch_size=group) if hasattr(route, "batch_size") else route
 
 

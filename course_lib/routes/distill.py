@@ -7,6 +7,8 @@ import torch
 
 from course_lib.core import Policy, Problem, Route, Update
 from course_lib.errors import InputError
+from course_lib.exact import Prediction, Target
+from course_lib.routes.registry import Card, Entry, register
 
 
 @dataclass
@@ -31,3 +33,21 @@ class Distill(Route):
                 "(π* does that at β = 0.)"
             )
         yield Update(loss=-(advantage * logp).sum(-1).mean())
+
+    def end_point(self, target: Target) -> Prediction:
+        logp = target.world.enumeration.flat_logp(self.teacher).double()
+        return Prediction.at(target, logp, "closed-form", "The student becomes its teacher.")
+
+
+CARD = Card(
+    signal="the teacher's log-probability of each token",
+    samples="the policy; each is used once",
+    weight="log(teacher / π), for each token",
+    stability="a signal that vanishes at the teacher",
+    credit="each token",
+    models="policy, teacher",
+    target="the teacher",
+    lineage="Hinton et al. 2015; on the student's samples, Agarwal et al. 2023",
+    reward=0,
+)
+register(Entry("distill", Distill, colour="#33bbee", card=CARD, place=9))

@@ -7,7 +7,10 @@ from course_lib import maths
 from course_lib.core import Batch, Comparisons, Policy, Problem, Route, Update
 from course_lib.core.settings import check_count, check_positive
 from course_lib.core.shapes import PerSample
-from course_lib.routes.comparing import compare
+from course_lib.exact import Prediction, Target
+from course_lib.exact.bradley_terry import fitted_scores
+from course_lib.routes.comparisons import compare
+from course_lib.routes.registry import Card, Entry, Tuning, register
 
 
 @dataclass
@@ -40,3 +43,25 @@ class DPO(Route):
         chosen = pairs.chosen.per_response(implied_reward)
         rejected = pairs.rejected.per_response(implied_reward)
         yield Update(loss=self.loss(chosen, rejected).mean())
+
+    def end_point(self, target: Target) -> Prediction:
+        scores, last_change = fitted_scores(self.data, target.world)
+        why = "This is π* for the Bradley–Terry reward that fits the pairs best."
+        logp = target.optimum_for(scores)
+        return Prediction.at(target, logp, "fixed-point", why, last_change / target.beta)
+
+
+CARD = Card(
+    signal="which of two responses was preferred",
+    samples="a fixed set of pairs",
+    weight="±β × the chance that the implied reward picks the loser",
+    stability="the reference in the implied reward, and stopping early",
+    credit="the whole response",
+    models="policy, reference",
+    target="π* with unlimited pairs; otherwise the best fit to its pairs",
+    lineage="Bradley and Terry 1952; Rafailov et al. 2023",
+    reward=0,
+)
+# A pair's label is mostly noise, and pairs share their prefixes, so many cost little more.
+ON_NETWORK = Tuning(steps=0.7, arguments={"batch_size": 8192})
+register(Entry("dpo", DPO, colour="#cc79a7", card=CARD, on_network=ON_NETWORK, place=7))

@@ -8,7 +8,9 @@ import torch
 from course_lib.core import Enumeration, Policy, Problem, Route, Update
 from course_lib.core.settings import check_positive
 from course_lib.errors import InputError
+from course_lib.exact import Prediction, Target
 from course_lib.maths.preferences import population_loss, win_rate
+from course_lib.routes.registry import Entry, register
 
 MAX_PAIRS = 25_000_000  # prompts × (the most responses to one prompt)², all visited every step
 
@@ -36,5 +38,15 @@ class PopulationDPO(Route):
         self._true_wins = win_rate(self._weight, problem.reward(self.enumeration.batch).double())
 
     def step(self, policy: Policy, problem: Problem) -> Iterator[Update]:
-        drift = torch.where(self._weight > 0, self.enumeration.logp(policy) - self._ref_logp, 0.0)
-        yield Update(population_loss(self._weight, problem.beta * drift, self._true_wins).mean())
+        log_ratio = torch.where(
+            self._weight > 0, self.enumeration.logp(policy) - self._ref_logp, 0.0
+        )
+        yield Update(
+            population_loss(self._weight, problem.beta * log_ratio, self._true_wins).mean()
+        )
+
+    def end_point(self, target: Target) -> Prediction:
+        return Prediction.at_target(target)
+
+
+register(Entry("dpo-population", PopulationDPO, colour="#8877dd", is_deterministic=True, place=6))

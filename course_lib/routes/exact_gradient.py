@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from course_lib.core import Enumeration, Policy, Problem, Route, Update
+from course_lib.exact import Prediction, Target
 from course_lib.maths import objective
+from course_lib.routes.registry import Entry, register
 
 
 @dataclass
@@ -28,3 +30,9 @@ class ExactGradient(Route):
             partial(objective, beta=problem.beta), logp, self._flat_ref_logp, self._flat_reward
         )
         yield Update(loss=-by_prompt.mean())
+
+    def end_point(self, target: Target) -> Prediction:
+        return Prediction.at_target(target)
+
+
+register(Entry("exact", ExactGradient, colour="#009e73", is_deterministic=True, place=1))

@@ -15,6 +15,9 @@ from course_lib import maths
 from course_lib.core import Batch, Critic, Policy, Problem, Route, Update
 from course_lib.core.settings import check_between, check_count, check_positive
 from course_lib.core.shapes import PerSample, PerToken
+from course_lib.errors import InputError
+from course_lib.exact import Prediction, Target, beta_for_kl
+from course_lib.routes.registry import Card, Entry, Tuning, register
 
 
 @dataclass
@@ -61,25 +64,41 @@ class PPO(Route):
         batch = policy.sample(problem.prompts, self.group)
         with torch.no_grad():
             old_logp, values = policy.logp(batch), self.critic(batch)
-            drift = old_logp - problem.reference.logp(batch)
-            rewards = self.token_rewards(problem.reward(batch), drift, batch.mask, self.beta)
+            log_ratio = old_logp - problem.reference.logp(batch)
+            rewards = self.token_rewards(problem.reward(batch), log_ratio, batch.mask, self.beta)
             advantage = self.advantage(rewards, values, batch.mask, self.lam)
             returns = advantage + values
             if self.whiten:
-                advantage = maths.whiten(advantage, batch.mask)
+                advantage = maths.whiten(advantage, batch.policy_mask)
 
         for part, old, gain, goal in self._minibatches(batch, old_logp, advantage, returns):
             ratio = (policy.logp(part) - old).exp()
             per_token = self.policy_loss(ratio, gain, self.clip)
             per_token = per_token + self.value_loss(self.critic(part), goal)
-            loss = (per_token * part.mask).sum(-1).mean()
+            loss = (per_token * part.policy_mask).sum(-1).mean()
             if self.pretraining is not None:
                 text = self.pretraining.take(torch.randint(self.pretraining.group, (part.group,)))
                 loss = loss - self.pretraining_weight * policy.logp(text).sum(-1).mean()
             yield Update(loss, {"beta": self.beta, "largest_ratio": ratio.detach().max()})
 
         if self.target_kl is not None:
-            self.beta = self.adapt_beta(self.beta, drift.sum(-1).mean().item(), self.target_kl)
+            self.beta = self.adapt_beta(self.beta, log_ratio.sum(-1).mean().item(), self.target_kl)
+
+    def end_point(self, target: Target) -> Prediction:
+        if self.pretraining is not None and self.pretraining_weight:
+            return Prediction("unknown", "The pretraining term moves it from π*, towards its text.")
+        if self.new_critic is not None and self.lam < 1:
+            why = "With λ below 1, its end depends on how right your critic is."
+            return Prediction("unknown", why)
+        if self.target_kl is None:
+            return Prediction.at_target(target)
+        try:
+            beta = beta_for_kl(target.world, self.target_kl)
+        except InputError:
+            why = f"No π* is {self.target_kl:g} nats from the reference, so β falls without end."
+            return Prediction("no-optimum", why)
+        why = f"β adapts to {beta:.3g}, whose π* has the KL asked for."
+        return Prediction.at(target, Target(target.world, beta).flat_logp, "fixed-point", why)
 
     def _minibatches(
         self, batch: Batch, old_logp: Tensor, advantage: Tensor, returns: Tensor
@@ -90,3 +109,23 @@ class PPO(Route):
                 continue
             for some in torch.randperm(self.group).tensor_split(self.minibatches):
                 yield batch.take(some), old_logp[:, some], advantage[:, some], returns[:, some]
+
+
+CARD = Card(
+    signal="−β ℓ for each token, and r on the last",
+    samples="the policy of a few updates ago",
+    weight="ratio × the GAE advantage, or 0 where clipped",
+    stability="the critic, the clip, and the KL in the reward",
+    credit="each token",
+    models="policy and critic (both trained), reference, reward",
+    target="π*",
+    lineage="Schulman et al. 2015 and 2017; Ziegler et al. 2019",
+    trained=2,
+)
+ON_TABLE = Tuning(rate=0.4)  # it updates four times a step
+ON_NETWORK = Tuning(steps=0.6, rate=2 / 3, arguments={"epochs": 2})
+register(
+    Entry(
+        "ppo", PPO, colour="#aa4499", card=CARD, on_table=ON_TABLE, on_network=ON_NETWORK, place=4
+    )
+)

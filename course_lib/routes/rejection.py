@@ -13,6 +13,8 @@ from course_lib.core.problem import check_finite
 from course_lib.core.settings import check_count, sized_by
 from course_lib.core.shapes import PerSample
 from course_lib.errors import InputError, Notice
+from course_lib.exact import Prediction, Target
+from course_lib.routes.registry import Card, Entry, register
 
 NO_BOUND = (
     "The reward states no upper bound, so rejection uses the best reward it drew. Its samples "
@@ -70,6 +72,16 @@ class Rejection(Route):
         logp = batch.per_response(lambda some: policy.logp(some).sum(-1))
         yield Update(-logp.mean(), self._stats)
 
+    def end_point(self, target: Target) -> Prediction:
+        rows = target.world.enumeration.rows
+        shares = torch.zeros(rows.total, dtype=torch.float64)
+        for number, row in enumerate(rows):
+            count = int(self.counts[number])
+            columns = target.world.locate(self.kept.take_prompts([number]))[0, :count]
+            shares[row] = columns.bincount(minlength=row.stop - row.start).double() / count
+        why = "The best fit to the kept samples is their own distribution."
+        return Prediction.at(target, shares.log(), "closed-form", why)
+
 
 def _bound(problem: Problem, reward: PerSample) -> float | PerSample:
     bound = problem.reward.upper_bound
@@ -79,3 +91,18 @@ def _bound(problem: Problem, reward: PerSample) -> float | PerSample:
     if reward.max() > bound:
         raise InputError(f"A reward of {reward.max():g} is above the stated bound of {bound:g}.")
     return bound
+
+
+CARD = Card(
+    signal="r, used once to keep or discard",
+    samples="the reference, filtered",
+    weight="1",
+    stability="being ordinary supervised learning",
+    credit="the whole response",
+    models="the policy alone, once the samples are kept",
+    target="π* with unlimited proposals; otherwise the kept samples",
+    lineage="rejection sampling (von Neumann 1951), then SFT",
+    frozen=0,
+    reward=0,
+)
+register(Entry("rejection", Rejection, colour="#228833", card=CARD, place=8))

@@ -246,7 +246,7 @@ class Run:
 
     def predict(self) -> Prediction:
         """Where the route will settle, from its expected gradient or its data. Trains nothing."""
-        return predict(self.route, self.world, self.target)
+        return predict(self.route, self.target)
 
     def _apply(self, update: Update) -> None:
         loss = update.loss

@@ -11,7 +11,8 @@ from IPython.display import display
 from course_lib.core import World
 from course_lib.errors import InputError, show_as
 from course_lib.exact import Prediction
-from course_lib.race import ROUTES, Race, check_routes
+from course_lib.race import Entrant, Race
+from course_lib.routes.registry import ROUTES
 from course_lib.training import Run
 from course_lib.views import host
 from course_lib.views.canvas import Explorer
@@ -25,13 +26,19 @@ _races: dict[str, "LiveRace"] = {}
 
 
 async def watch_race(
-    world: World, routes: Sequence[str] = ("rloo", "grpo", "dpo", "rejection"), *, steps: int = 400
+    world: World,
+    routes: Sequence[Entrant] = ("rloo", "grpo", "dpo", "rejection"),
+    *,
+    steps: int = 400,
 ) -> None:
-    """`await watch_race(world)` runs one race. The widget then stays, to set up and start more."""
+    """`await watch_race(world)` runs one race. The widget then stays, to set up and start more.
+
+    A route is given by its name or, if it is your own, as itself or as its class.
+    """
     cell = _running_cell()
     if cell in _races:
         _races.pop(cell).retire()
-    race = LiveRace(world, check_routes(routes), steps)
+    race = LiveRace(world, routes, steps)
     if cell:
         _races[cell] = race
     race.view.trains = True
@@ -56,7 +63,9 @@ def _running_cell() -> str:
 class LiveRace:
     """Controls may be heard in another thread, so they only ask the notebook's loop to act."""
 
-    def __init__(self, world: World, routes: Sequence[str], steps: int) -> None:
+    def __init__(self, world: World, routes: Sequence[Entrant], steps: int) -> None:
+        chosen = Race(world).entries(routes)
+        self._entries = ROUTES | chosen
         self._world: World | None = world
         self._steps, self._frontier = steps, mean_frontier(world)
         self._loop = asyncio.get_running_loop()
@@ -78,7 +87,7 @@ class LiveRace:
             beta=scaled_beta_control(world, world.defaults.beta, [1 / 8, 4]),
             group=notches("Group size", 8, [2, 4, 8, 16, 32, 64]),
             data=notches("Pairs or proposals", 10_000, [300, 1000, 3000, 10_000, 30_000, 100_000]),
-            **{name: switch(name, name in routes) for name in ROUTES},
+            **{name: switch(name, name in chosen) for name in self._entries},
         )
 
     async def go(self) -> None:
@@ -103,7 +112,7 @@ class LiveRace:
 
     def retire(self) -> None:
         self._halt()
-        self._runs, self._ends, self._world = [], [], None
+        self._runs, self._ends, self._entries, self._world = [], [], {}, None
         for control in (self.start, self.stop, *self.view.controls.values()):
             control.disabled = True
 
@@ -116,15 +125,16 @@ class LiveRace:
     def _scene(self, **settings: Any) -> Scene:
         if self._world is None or (settings == self._settings and not self._runs):
             return self._last
+        names = [name for name in self._entries if settings[name]]
         if settings != self._settings:
             self._halt()
             self._runs, self._ends, self._settings = [], [], {}
             beta, group, data = settings["beta"], settings["group"], settings["data"]
             race = Race(self._world, beta, self._steps, group, data, data, checkpoints=40)
             try:
-                self._runs = [race.run(name) for name in ROUTES if settings[name]]
-            except InputError as error:  # such as no proposal kept: the reader's to mend
+                self._runs = [race.run(self._entries[name]) for name in names]
+            except InputError as error:  # such as no proposal kept: the reader's to fix
                 return Scene([], str(error))
             self._ends, self._settings = [run.predict() for run in self._runs], settings
-        self._last = race_scene(self._runs, self._ends, self._frontier)
+        self._last = race_scene(names, self._runs, self._ends, self._frontier)
         return self._last

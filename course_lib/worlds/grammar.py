@@ -17,13 +17,13 @@ from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU
 from course_lib.hardware.memory import explaining_memory
 from course_lib.hardware.padding import padded
+from course_lib.tree.prefix_tree import PerBranch, PrefixTree
+from course_lib.tree.softmax import BranchSoftmax, write_by_token
 from course_lib.worlds.general.grammar import PhraseTree
 from course_lib.worlds.general.network import Network
 from course_lib.worlds.network.body import Body
 from course_lib.worlds.table import TableWorld
-from course_lib.worlds.tree import PerBranch, PrefixTree
 from course_lib.worlds.tree_network import FrozenTrunk
-from course_lib.worlds.tree_policy import BranchSoftmax
 
 Trunk = FrozenTrunk | PhraseTree
 
@@ -69,10 +69,10 @@ class GrammarPolicy(_OnTrunk):
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[str], group: int) -> Batch:
-        def draw(nodes: Ints) -> Ints:
-            return BranchSoftmax(self._tree, self.branch_logits(nodes)).next_branches(nodes)
+        return write_by_token(self._tree, prompts, group, self._softmax_at)
 
-        return self._tree.walk(prompts, group, draw)
+    def _softmax_at(self, nodes: Ints) -> BranchSoftmax:
+        return BranchSoftmax(self._tree, self.branch_logits(nodes))
 
 
 class PhrasePolicy(GrammarPolicy):

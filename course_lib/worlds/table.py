@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from course_lib.core import Batch, Critic, Defaults, Policy, Reward, RewardModel, TrainablePolicy
 from course_lib.core.shapes import Flat, PerResponse, PerSample, PerToken, Scalar
-from course_lib.worlds.token_table import TokenTable
-from course_lib.worlds.tree import PerBranch, PrefixTree, Words
-from course_lib.worlds.tree_policy import BranchSoftmax
+from course_lib.tree.prefix_tree import PerBranch, PrefixTree, Words
+from course_lib.tree.softmax import BranchSoftmax
+from course_lib.tree.token_table import TokenTable
 
 
 class Entry(NamedTuple):

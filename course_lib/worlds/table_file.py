@@ -13,8 +13,8 @@ from course_lib.data.sheet import Sheet
 from course_lib.data.text import Text
 from course_lib.errors import InputError, notify
 from course_lib.files import FORMULA_STARTS, reading, require_new, write_whole
+from course_lib.tree.prefix_tree import Words
 from course_lib.worlds.table import Entry, table_world
-from course_lib.worlds.tree import Words
 
 COLUMNS = ("prompt", "response", "probability", "reward")
 MAX_BYTES = 100_000_000

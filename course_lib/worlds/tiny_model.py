@@ -11,11 +11,11 @@ from course_lib.core import World
 from course_lib.core.randomness import seeded
 from course_lib.core.shapes import PerResponse
 from course_lib.files import require_new
+from course_lib.tree.prefix_tree import END_TEXT
 from course_lib.worlds import pretrained
 from course_lib.worlds.general.network import unmasked
 from course_lib.worlds.table import Entry, table_world
 from course_lib.worlds.toy import MAX_DIGITS, toy_world
-from course_lib.worlds.tree import END_TEXT
 
 VOCABULARY = (END_TEXT, "1", "2", "3", "5", "7", "11", "make")
 SIZES = {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 32}

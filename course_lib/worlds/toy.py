@@ -8,8 +8,8 @@ import math
 from collections import Counter
 
 from course_lib.core import World
+from course_lib.tree.prefix_tree import END_TEXT, Words
 from course_lib.worlds.table import Entry, table_world
-from course_lib.worlds.tree import END_TEXT, Words
 
 DIGITS = ("1", "2", "3")
 MAX_DIGITS = 4

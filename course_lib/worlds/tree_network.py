@@ -13,9 +13,9 @@ from torch import Tensor
 from course_lib.hardware.devices import CPU
 from course_lib.hardware.free_memory import while_there_is_room
 from course_lib.hardware.padding import padded
+from course_lib.tree.prefix_tree import ENDED, PrefixTree
 from course_lib.worlds.network.attention import Attend, by_mask
 from course_lib.worlds.network.body import Body, Hidden
-from course_lib.worlds.tree import ENDED, PrefixTree
 
 Nodes = Int[Tensor, " node"]
 

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from course_lib import maths
 from course_lib.core import World
 from course_lib.exact import prefix_values
+from course_lib.routes.registry import ROUTES
+from course_lib.tree.prefix_tree import tree_of
 from course_lib.views import charts
-from course_lib.views.cards import CARDS
 from course_lib.views.chart import Chart, Mark, Scene, linear_axis, log_axis, row_axis
 from course_lib.views.style import GREY, INK, colours
 
@@ -29,7 +31,7 @@ def clip_scene(clip: float, advantage: int) -> Scene:
     axes = linear_axis("ratio π / π_old", [0, 2]), linear_axis("objective", [0, 2 * advantage])
     edge = f"above {1 + clip:.2f}" if advantage > 0 else f"below {1 - clip:.2f}"
     caption = f"The line is flat {edge}: there this token gives no gradient, forwards or back."
-    return Scene([Chart("When does a token stop pulling?", *axes, marks)], caption)
+    return Scene([Chart("When does a token lose its gradient?", *axes, marks)], caption)
 
 
 class CriticScenes:
@@ -39,12 +41,11 @@ class CriticScenes:
         batch, policy = world.enumeration.batch.take_prompts([row]), world.new_policy()
         logp, (logits,) = policy.logp(batch)[0], policy.parameters()
         # Responses share prefixes, and with them their tokens' gradients.
-        paths = [tuple(ids[: t + 1]) for ids in batch.tokens[0].tolist() for t in range(len(ids))]
-        example = dict(zip(paths, logp.flatten(), strict=True))
-        found = {
-            k: torch.autograd.grad(x, logits, retain_graph=True)[0] for k, x in example.items()
-        }
-        score = torch.stack([found[path] for path in paths])
+        branches = tree_of(world).branches(batch).ravel()
+        _, first, branch = np.unique(branches, return_index=True, return_inverse=True)
+        tokens = logp.flatten()[first]
+        found = [torch.autograd.grad(x, logits, retain_graph=True)[0] for x in tokens]
+        score = torch.stack(found)[branch]
         self._score = score[:, score.any(0)].view(*logp.shape, -1)  # ∇log π of every token
         self._chance, self._mask = logp.detach().sum(-1).exp(), batch.mask[0]
         self._rewards = maths.token_rewards(world.reward(batch)[0], 0 * self._mask, self._mask, 0)
@@ -80,17 +81,18 @@ class CriticScenes:
 
 
 def memory_scene(billions: float, reward_model: bool) -> Scene:
-    names = ["ppo", "grpo", "rloo", "dpo", "distill", "rejection"]
-    gigabytes = [
-        billions
-        * (TRAINED_BYTES * card.trained + FROZEN_BYTES * (card.frozen + card.reward * reward_model))
-        for card in map(CARDS.__getitem__, names)
-    ]
+    sizes = {}
+    for name, entry in ROUTES.items():
+        if card := entry.card:
+            frozen = card.frozen + card.reward if reward_model else card.frozen
+            sizes[name] = billions * (TRAINED_BYTES * card.trained + FROZEN_BYTES * frozen)
+    names = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    gigabytes = [sizes[name] for name in names]
     marks = [Mark("dashes", [80, 80], [-0.5, len(names) - 0.5], GREY, "one 80 GB GPU")]
     for row, (size, colour) in enumerate(zip(gigabytes, colours(names), strict=True)):
         marks.append(Mark("points", [size], [row], colour, size=13, text=[f"{size:,.1f} GB"]))
     axis = log_axis("GB for weights, gradients and Adam; activations come on top", [1, 10_000])
-    ppo, _, rloo, *_ = gigabytes
+    ppo, rloo = sizes["ppo"], sizes["rloo"]
     caption = (
         f"At {billions:g} billion parameters, PPO needs {ppo:,.0f} GB and RLOO {rloo:,.0f} GB."
     )

@@ -13,10 +13,12 @@ from course_lib.views.style import ORANGE, TARGET, colours, nats
 FLOOR = 1e-4
 
 
-def race_scene(runs: Sequence[Run], ends: Sequence[Prediction], frontier: charts.Curve) -> Scene:
+def race_scene(
+    names: Sequence[str], runs: Sequence[Run], ends: Sequence[Prediction], frontier: charts.Curve
+) -> Scene:
     if not runs:
         return Scene([], "Choose at least one route.")
-    target, names = runs[0].target, [run.route.name for run in runs]
+    target = runs[0].target
     curves, paths = [], [dot(target.measure_logp(target.logp), ORANGE, TARGET, 18)]
     for run, prediction, name, colour in zip(runs, ends, names, colours(names), strict=True):
         history = run.history
@@ -40,6 +42,7 @@ def race_scene(runs: Sequence[Run], ends: Sequence[Prediction], frontier: charts
     caption = (
         f"Step {min(run.step for run in runs)}, β = {target.beta:.3g}. Nats from π*: {standings}."
     )
-    endless = [name for name, prediction in zip(names, ends, strict=True) if prediction.end is None]
-    caption += f" No finite end point: {', '.join(endless)}." if endless else ""
+    for method, words in (("no-optimum", "No finite end point"), ("unknown", "No prediction")):
+        if some := [name for name, end in zip(names, ends, strict=True) if end.method == method]:
+            caption += f" {words}: {', '.join(some)}."
     return Scene([distance, replace(plane, height=340)], caption)

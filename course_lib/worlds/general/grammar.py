@@ -8,8 +8,8 @@ from torch import Tensor
 
 from course_lib.core.shapes import Ints
 from course_lib.hardware.devices import CPU
+from course_lib.tree.prefix_tree import ENDED, PerBranch, PrefixTree
 from course_lib.worlds.general.network import Context, Network
-from course_lib.worlds.tree import ENDED, PerBranch, PrefixTree
 
 
 class PhraseTree:

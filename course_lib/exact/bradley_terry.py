@@ -1,26 +1,11 @@
-"""Where training on a fixed data set settles: the best fit to that data, accidents and all."""
+"""The rewards that fit a fixed set of pairs best, with all the accidents of that sample."""
 
 import numpy as np
 import torch
 
 from course_lib.core import Comparisons, World
 from course_lib.core.shapes import Flat, Floats, Ints
-from course_lib.routes import Rejection
-
-
-class NoEnd(Exception):
-    """The loss has no single finite optimum. The message says why."""
-
-
-def kept_logp(route: Rejection, world: World) -> Flat:
-    """Each response's share of the kept samples."""
-    rows = world.enumeration.rows
-    shares = torch.zeros(rows.total, dtype=torch.float64)
-    for number, row in enumerate(rows):
-        count = int(route.counts[number])
-        columns = world.locate(route.kept.take_prompts([number]))[0, :count]
-        shares[row] = columns.bincount(minlength=row.stop - row.start).double() / count
-    return shares.log()
+from course_lib.exact.prediction import NoOptimum
 
 
 def fitted_scores(data: Comparisons, world: World) -> tuple[Flat, float]:
@@ -38,7 +23,7 @@ def fitted_scores(data: Comparisons, world: World) -> tuple[Flat, float]:
             for side in (data.chosen, data.rejected)
         )
         if not np.isin(winners, columns).all() or not np.isin(losers, columns).all():
-            raise NoEnd(f"A pair for {prompt!r} holds a response that the reference rules out.")
+            raise NoOptimum(f"A pair for {prompt!r} holds a response that the reference rules out.")
         pairs = columns.searchsorted(winners) * len(columns) + columns.searchsorted(losers)
         pairs, counts = np.unique(pairs[winners != losers], return_counts=True)
         winners, losers = np.divmod(pairs, len(columns))
@@ -55,18 +40,18 @@ def _require_optimum(prompt: str, names: list[str], winners: Ints, losers: Ints)
     wins, losses = (np.bincount(side, minlength=len(names)) for side in (winners, losers))
     for lacks, other, fate in ((losses, wins, "won"), (wins, losses, "lost")):
         for i in np.flatnonzero((lacks == 0) & (other > 0)):
-            raise NoEnd(
+            raise NoOptimum(
                 f"No finite optimum exists: for {prompt!r}, {names[i]!r} only ever {fate}, so "
                 "moving its logit further always lowers the loss."
             )
     beaten = _reached(winners, losers, len(names))
     beating = _reached(losers, winners, len(names))
     if (beaten != beating).any():
-        raise NoEnd(
+        raise NoOptimum(
             f"No finite optimum exists: for {prompt!r}, some responses never beat the rest."
         )
     for i in np.flatnonzero(~beaten):
-        raise NoEnd(
+        raise NoOptimum(
             f"No single optimum exists: for {prompt!r}, no chain of pairs links {names[i]!r} to "
             f"{names[0]!r}, so the data leaves their ratio open."
         )

@@ -4,7 +4,7 @@ A node is a prefix and a branch is a token that can follow it. A policy over the
 logit for each branch, so its size follows the number of responses, whatever the vocabulary.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,11 +15,12 @@ from torch import Tensor
 
 from course_lib.core import Batch, Enumeration, Policy, World
 from course_lib.core.batch import FROM_ANOTHER_WORLD
-from course_lib.core.ragged import Rows, by_size, is_mostly_padding
+from course_lib.core.ragged import Rows, by_size
 from course_lib.core.settings import check_batch, check_groups
-from course_lib.core.shapes import Flat, Floats, Ints, PerSample, PerToken, TokenIds
+from course_lib.core.shapes import Flat, Floats, Ints
 from course_lib.errors import InputError
-from course_lib.worlds.token_table import TokenTable
+from course_lib.tree.batch import TreeBatch
+from course_lib.tree.token_table import TokenTable
 
 Words = tuple[str, ...]
 PerBranch = Float[Tensor, " branch"]
@@ -28,99 +29,11 @@ END = 0  # the end token's id, and the filler under padding
 END_TEXT = "<end>"
 MAX_CELLS = 50_000_000  # prompts × the most responses to one prompt
 MAX_SAMPLES = 100_000_000  # in one batch, over all prompts
-PART = 2**18  # responses that are drawn, or put in order, at once
-LARGE = 2**23  # tokens in a batch; past this, a response that repeats is scored once
 
 # Node 0 stands after every response, with two branches that belong to no tree. PADDING has
 # log-probability 0, and IMPOSSIBLE has −∞. The prompts' roots are nodes 1, 2, and so on.
 ENDED = 0
 PADDING, IMPOSSIBLE = 0, 1
-
-
-class TreeBatch(Batch):
-    """Responses by their prompts' `rows` in the enumeration, and their `columns` in those rows.
-
-    It may hold a hundred million, so `columns` may be of any integer type, and all else is lazy.
-    """
-
-    def __init__(
-        self,
-        tree: "PrefixTree",
-        prompts: Sequence[str],
-        rows: Ints,
-        columns: np.ndarray,
-        depth: int | None = None,
-    ) -> None:
-        self.tree, self.prompts, self.rows, self.columns = tree, tuple(prompts), rows, columns
-        self.depth = depth or tree.depth
-
-    @property
-    def group(self) -> int:
-        return int(self.columns.shape[1])
-
-    @cached_property
-    def index(self) -> Ints:
-        """The responses' numbers in the tree."""
-        layout = self.tree.layout
-        index = layout.starts.take(self.rows)[:, None] + self.columns
-        if not layout.is_even:
-            index[self.columns >= layout.sizes[self.rows, None]] = layout.total
-        return index
-
-    @cached_property
-    def tokens(self) -> TokenIds:
-        return torch.from_numpy(self.tree.tokens.take(self.index, self.depth))
-
-    @cached_property
-    def mask(self) -> PerToken:
-        return torch.from_numpy(self.tree.masks.take(self.index, self.depth))
-
-    @cached_property
-    def branches(self) -> Ints:
-        return self.tree.paths.take(self.index, self.depth)
-
-    def take(self, members: Tensor | slice) -> Batch:
-        chosen = members if isinstance(members, slice) else members.numpy()
-        each_its_own = isinstance(members, Tensor) and members.dim() == 2
-        rows = np.arange(len(self.prompts))[:, None] if each_its_own else slice(None)
-        return TreeBatch(self.tree, self.prompts, self.rows, self.columns[rows, chosen], self.depth)
-
-    def take_prompts(self, rows: Sequence[int]) -> Batch:
-        prompts, some = [self.prompts[row] for row in rows], list(rows)
-        return TreeBatch(self.tree, prompts, self.rows[some], self.columns[some], self.depth)
-
-    def per_response(self, score: Callable[[Batch], PerSample]) -> PerSample:
-        tree, size = self.tree, self.columns.size
-        is_repetitive = size * self.depth > LARGE and size > 4 * tree.layout.total
-        if not is_repetitive and not is_mostly_padding(size * self.depth, size * tree.mean_length):
-            return score(self)
-        parts, places = self._distinct
-        return torch.cat([score(part) for part in parts]).take(places)
-
-    @cached_property
-    def _distinct(self) -> tuple[list[Batch], Tensor]:
-        """Each response once, in batches of like lengths; and where in those each of ours is."""
-        _, first, inverse = np.unique(self.index, return_index=True, return_inverse=True)
-        row, column = np.divmod(first, self.group)
-        rows, columns = self.rows[row], self.columns[row, column]
-        lengths = self.tree.paths.lengths[self.index[row, column]]
-        groups = by_size(lengths)
-        parts = [self.tree.singly(rows[g], columns[g], int(lengths[g].max())) for g in groups]
-        places = np.concatenate(groups).argsort()[inverse].reshape(self.columns.shape)
-        return parts, torch.from_numpy(places)
-
-    def reordered(self, order: Callable[[Batch], Tensor]) -> Batch:
-        columns = np.empty(self.columns.shape, self.columns.dtype)
-        for some in in_parts(len(self.prompts), self.group):
-            part = TreeBatch(self.tree, self.prompts[some], self.rows[some], self.columns[some])
-            columns[some] = np.take_along_axis(part.columns, order(part).numpy(), axis=1)
-        return TreeBatch(self.tree, self.prompts, self.rows, columns)
-
-
-def in_parts(prompts: int, group: int) -> Iterator[slice]:
-    """As many prompts at a time as have PART responses among them, and at least one."""
-    step = max(1, PART // group)
-    return (slice(first, first + step) for first in range(0, prompts, step))
 
 
 class Level(NamedTuple):
@@ -192,7 +105,7 @@ class PrefixTree:
 
         # Sorted by parent, so that a node's branches run from `first` to `last`.
         order = parent.argsort(kind="stable")
-        self.parent, self.token, self.child, self._ends = (
+        self.parent, self.token, self.child, self.ends = (
             np.append([0, 0], values[order])  # PADDING and IMPOSSIBLE come first
             for values in (parent, tokens[places], child, self.layout.column[owner] * ends)
         )
@@ -245,21 +158,16 @@ class PrefixTree:
         check_batch(len(prompts), group, MAX_SAMPLES)
         return np.array(self.rows(prompts), np.int64)
 
-    def walk(self, prompts: Sequence[str], group: int, draw: Callable[[Ints], Ints]) -> Batch:
-        """Sample from the roots down. `draw` picks a branch from each of the nodes it is given."""
-        rows = self.starts(prompts, group)
-        nodes = (rows + 1).repeat(group)
-        columns = np.zeros_like(nodes)
-        for _ in range(self.depth):
-            branches = draw(nodes)
-            columns += self._ends[branches]
-            nodes = self.child[branches]
-        return TreeBatch(self, prompts, rows, columns.reshape(-1, group))
-
     def own(self, batch: Batch) -> TreeBatch:
-        if not isinstance(batch, TreeBatch) or batch.tree is not self:
-            raise InputError(FROM_ANOTHER_WORLD)
-        return batch
+        """A tree with the same responses is as good, as when a cell makes its world again."""
+        if isinstance(batch, TreeBatch) and (batch.tree is self or batch.tree._key == self._key):
+            return batch
+        raise InputError(FROM_ANOTHER_WORLD)
+
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        arrays = (self.layout.sizes, self.tokens.lengths, self.tokens.values, self.possible)
+        return self.prompts, self.vocabulary, *(array.tobytes() for array in arrays)
 
     def branches(self, batch: Batch) -> Ints:
         return self.own(batch).branches

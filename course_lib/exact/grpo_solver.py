@@ -9,28 +9,30 @@ U and W depend only on later tokens, so this is solved backwards from the last t
 the whole policy, so the pass is repeated until the policy stops moving.
 """
 
+import math
+import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from course_lib.core import World
 from course_lib.core.shapes import Flat, Floats
 from course_lib.exact.expected_advantage import ExpectedAdvantage
-from course_lib.exact.prefixes import Level, levels, most_in_node
+from course_lib.exact.prediction import Prediction
+from course_lib.exact.target import Target
 from course_lib.maths import k2, k3
 from course_lib.maths.estimators import Estimator
-from course_lib.routes import GRPO
-from course_lib.worlds.tree import tree_of
+from course_lib.tree.levels import Level, levels, most_in_node
+from course_lib.tree.prefix_tree import tree_of
 
 MOST_PASSES = 300
+REPLICATES = 4  # of a Monte Carlo solution
 
 
-def _balance_k3(level: Level, gain: Floats, leash: Floats) -> Floats:
-    """k′ = 1 − π_ref/π, so π = βW π_ref / (λ − U + βW). `gain` is U and `leash` is βW."""
-    node, top = level.node, leash * np.exp(level.ref_logp)
-    behind = most_in_node(gain - leash, node) - (gain - leash)
+def _balance_k3(level: Level, gain: Floats, penalty: Floats) -> Floats:
+    """k′ = 1 − π_ref/π, so π = βW π_ref / (λ − U + βW). `gain` is U and `penalty` is βW."""
+    node, top = level.node, penalty * np.exp(level.ref_logp)
+    behind = most_in_node(gain - penalty, node) - (gain - penalty)
     height = most_in_node(top - behind, node)  # λ less its lower limit; starts too low, and rises
     for _ in range(100):
         share = top / (height + behind)
@@ -41,16 +43,16 @@ def _balance_k3(level: Level, gain: Floats, leash: Floats) -> Floats:
     return np.log(share / total)
 
 
-def _balance_k2(level: Level, gain: Floats, leash: Floats) -> Floats:
+def _balance_k2(level: Level, gain: Floats, penalty: Floats) -> Floats:
     """k′ = ℓ, so π = π_ref exp((U − λ) / βW)."""
     node = level.node
-    multiplier = most_in_node(gain + leash * level.ref_logp, node)  # λ; starts too low, and rises
+    multiplier = most_in_node(gain + penalty * level.ref_logp, node)  # λ; starts too low, and rises
     for _ in range(100):
-        logp = level.ref_logp + (gain - multiplier) / leash
+        logp = level.ref_logp + (gain - multiplier) / penalty
         total = np.bincount(node, np.exp(logp))[node]
         if np.abs(total - 1).max() < 1e-13:
             break
-        multiplier += total * np.log(total) / np.bincount(node, np.exp(logp) / leash)[node]
+        multiplier += total * np.log(total) / np.bincount(node, np.exp(logp) / penalty)[node]
     return logp - np.log(total)
 
 
@@ -60,24 +62,40 @@ BALANCES: dict[Estimator, Callable[[Level, Floats, Floats], Floats]] = {
 }
 
 
-@dataclass(frozen=True)
-class End:
-    logp: Flat
-    previous_logp: Flat  # the pass before, to judge convergence by
-    is_exact: bool
+def predict_grpo(
+    target: Target, k: Estimator, group: int, by_std: bool, by_length: bool
+) -> Prediction:
+    def distance(logp: Flat) -> float:
+        return target.measure_flat(logp).kl_to_target
+
+    def solve(seed: int) -> tuple[Flat, Flat, bool]:
+        return _solve(target, k, group, by_std, by_length, seed)
+
+    logp, previous, is_exact = solve(0)
+    last_step = abs(distance(logp) - distance(previous))
+    if is_exact:
+        why = "Its exact expected gradient was solved for 0."
+        return Prediction.at(target, logp, "fixed-point", why, last_step)
+    ends = torch.stack([logp, *(solve(seed)[0] for seed in range(1, REPLICATES))])
+    spread = statistics.stdev(map(distance, ends)) / math.sqrt(REPLICATES)
+    why = "A Monte Carlo estimate of its expected gradient was followed to 0."
+    mean = ends.logsumexp(0) - math.log(REPLICATES)
+    return Prediction.at(target, mean, "monte-carlo", why, spread + last_step)
 
 
-def grpo_end(route: GRPO, world: World, beta: float, seed: int = 0) -> End:
+def _solve(
+    target: Target, k: Estimator, group: int, by_std: bool, by_length: bool, seed: int
+) -> tuple[Flat, Flat, bool]:
+    """The end point, the pass before it, and whether the expected advantages were exact."""
+    world, beta = target.world, target.beta
     listed, tree = world.enumeration, levels(world)
-    ref_logp = listed.flat_logp(world.reference).numpy()
+    ref_logp = target.flat_ref_logp.numpy()
     possible = np.isfinite(ref_logp)
     lengths = tree_of(world).tokens.lengths[:-1].astype(float)
-    weight = 1 / lengths if route.divide_by_length else np.ones_like(lengths)
-    rewards = listed.flat_rewards(world.reward).double().numpy()
+    weight = 1 / lengths if by_length else np.ones_like(lengths)
+    rewards = target.flat_rewards.numpy()
     rows = [row.start + np.flatnonzero(possible[row]) for row in listed.rows]
-    expected = [
-        ExpectedAdvantage(rewards[row], route.group, route.divide_by_std, seed) for row in rows
-    ]
+    expected = [ExpectedAdvantage(rewards[row], group, by_std, seed) for row in rows]
     is_exact = all(prompt.is_exact for prompt in expected)
 
     def backwards(probability: Floats) -> Floats:
@@ -88,8 +106,8 @@ def grpo_end(route: GRPO, world: World, beta: float, seed: int = 0) -> End:
         for level in reversed(tree):
             mass = np.exp(log_tail[level.responses]) * weight[level.responses]
             gain = np.bincount(level.branch, mass * advantage[level.responses])
-            leash = beta * np.bincount(level.branch, mass)
-            log_tail[level.responses] += BALANCES[route.k](level, gain, leash)[level.branch]
+            penalty = beta * np.bincount(level.branch, mass)
+            log_tail[level.responses] += BALANCES[k](level, gain, penalty)[level.branch]
         return log_tail
 
     probability, logp, pace, last_move = np.exp(ref_logp), ref_logp, 0.7, np.zeros_like(ref_logp)
@@ -101,4 +119,4 @@ def grpo_end(route: GRPO, world: World, beta: float, seed: int = 0) -> End:
         if (move * last_move).sum() < -0.5 * np.square(last_move).sum():  # it overshot
             pace *= 0.6
         probability, last_move = probability + pace * move, move
-    return End(torch.from_numpy(logp), torch.from_numpy(previous), is_exact)
+    return torch.from_numpy(logp), torch.from_numpy(previous), is_exact

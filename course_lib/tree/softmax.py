@@ -4,7 +4,7 @@ On a table, PyTorch's cost per call outweighs the arithmetic. So this is NumPy, 
 gradient written out, and the softmax is computed once for each value of the logits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch import Tensor
 from course_lib.core import Batch
 from course_lib.core.shapes import Ints, PerToken
 from course_lib.hardware.devices import CPU
-from course_lib.worlds.tree import IMPOSSIBLE, PADDING, PerBranch, PrefixTree, TreeBatch, in_parts
+from course_lib.tree.batch import TreeBatch, in_parts
+from course_lib.tree.prefix_tree import IMPOSSIBLE, PADDING, PerBranch, PrefixTree
 
 SAFE_LOGIT = 300.0  # exp can neither overflow nor vanish below this size
 
@@ -52,18 +53,44 @@ class BranchSoftmax:
             first = layout.starts.take(here)
             stop = first + layout.sizes.take(here)
             columns[some] = _draw(self._over_responses, first, stop, (len(here), group)) - first
-        return TreeBatch(tree, prompts, rows, columns)
+        return TreeBatch(tree, prompts, rows, columns, drawn_with=self.logp)
 
     def next_branches(self, nodes: Ints) -> Ints:
         """One branch from each node. A response that has ended draws PADDING."""
         running = np.append(0.0, self.probability.cumsum())
         return _draw(running, self.tree.first[nodes], self.tree.last[nodes] + 1, nodes.shape)
 
+    def likeliest_branches(self, nodes: Ints) -> Ints:
+        """Likewise, the likeliest of each node. Of several that tie, the first."""
+        by_node_then_chance = np.lexsort((-self.probability, self.tree.parent))
+        return by_node_then_chance[self.tree.first[nodes]]
+
     @cached_property
     def _over_responses(self) -> np.ndarray:
         running = np.zeros(len(self.tree.paths.lengths) + 1)
         self.tree.paths.products(self.probability).cumsum(out=running[1:])
         return running
+
+
+def write_by_token(
+    tree: PrefixTree,
+    prompts: Sequence[str],
+    group: int,
+    softmax_at: Callable[[Ints], BranchSoftmax],
+    is_greedy: bool = False,
+) -> Batch:
+    """From the roots down. `softmax_at` need only be right at the nodes that it is given."""
+    rows = tree.starts(prompts, group)
+    nodes = (rows + 1).repeat(group)
+    columns, logp = np.zeros_like(nodes), np.zeros(len(tree.parent))
+    for _ in range(tree.depth):
+        softmax = softmax_at(nodes)
+        branches = softmax.likeliest_branches(nodes) if is_greedy else softmax.next_branches(nodes)
+        logp[branches] = softmax.logp[branches]
+        columns += tree.ends[branches]
+        nodes = tree.child[branches]
+    drawn_with = None if is_greedy else logp
+    return TreeBatch(tree, prompts, rows, columns.reshape(-1, group), drawn_with=drawn_with)
 
 
 def _draw(running: np.ndarray, first: Ints, stop: Ints, shape: tuple[int, ...]) -> Ints:
@@ -83,8 +110,8 @@ class _TokenLogp(torch.autograd.Function):
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor, None, None]:
         # ∂ log p_a / ∂ logit_b is 1[a = b] − p_b, for two branches of one node.
         softmax, parent = context.softmax, context.softmax.tree.parent
-        pull = np.bincount(context.branches.ravel(), outer[0].numpy().ravel(), len(parent))
-        pull[PADDING] = pull[IMPOSSIBLE] = 0.0
+        gradient = np.bincount(context.branches.ravel(), outer[0].numpy().ravel(), len(parent))
+        gradient[PADDING] = gradient[IMPOSSIBLE] = 0.0
         with np.errstate(invalid="ignore"):  # the training loop reports a NaN, with its cause
-            pull -= softmax.probability * np.bincount(parent, pull).take(parent)
-        return torch.from_numpy(pull), None, None
+            gradient -= softmax.probability * np.bincount(parent, gradient).take(parent)
+        return torch.from_numpy(gradient), None, None
