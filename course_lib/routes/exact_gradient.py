@@ -1,4 +1,4 @@
-"""Gradient ascent on J itself: the yardstick for the routes that have to sample."""
+"""Gradient ascent on J itself: the benchmark for the routes that have to sample."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -21,8 +21,8 @@ class RLOO(Route):
     def step(self, policy: Policy, problem: Problem) -> Iterator[Update]:
         batch = policy.sample(problem.prompts, self.group)
         logp = policy.logp(batch).sum(-1)
-        drift = logp.detach() - problem.reference.logp(batch).sum(-1)
-        advantage = self.advantage(problem.reward(batch) - problem.beta * drift)
+        log_ratio = logp.detach() - problem.reference.logp(batch).sum(-1)
+        advantage = self.advantage(problem.reward(batch) - problem.beta * log_ratio)
         yield Update(loss=-(advantage * logp).mean())
 
     def end_point(self, target: Target) -> Prediction:

@@ -76,7 +76,7 @@ class PrefixTree:
 
     def _spell(self, spellings: Sequence[Words]) -> None:
         ids = {word: i for i, word in enumerate(self.vocabulary[1:], start=1)}
-        ending = [END] * self.has_end_token
+        ending = [END] if self.has_end_token else []
         spelled = (token for words in spellings for token in [*map(ids.get, words), *ending])
         tokens = np.append(np.fromiter(spelled, np.int64), END)
         lengths = np.array([*(len(words) + len(ending) for words in spellings), 1], np.int64)
@@ -107,7 +107,12 @@ class PrefixTree:
         order = parent.argsort(kind="stable")
         self.parent, self.token, self.child, self.ends = (
             np.append([0, 0], values[order])  # PADDING and IMPOSSIBLE come first
-            for values in (parent, tokens[places], child, self.layout.column[owner] * ends)
+            for values in (
+                parent,
+                tokens[places],
+                child,
+                np.where(ends, self.layout.column[owner], 0),
+            )
         )
         self.first = self.parent.searchsorted(np.arange(self.node_count))
         self.last = np.append(self.first[1:], len(self.parent)) - 1

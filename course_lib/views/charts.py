@@ -8,7 +8,7 @@ from course_lib.views.style import ORANGE, colours
 Curve = tuple[Sequence[float], Sequence[float]]
 
 DISTANCE_LABEL = "KL(π ‖ π*), nats"
-DRIFT_LABEL = "KL from π_ref, nats"
+REFERENCE_KL_LABEL = "KL from π_ref, nats"
 
 
 def bars(
@@ -52,7 +52,7 @@ def lines(
 def plane(title: str, frontier: Curve, marks: Sequence[Mark]) -> Chart:
     """Points in the reward–KL plane, under the frontier."""
     marks = [Mark("line", *frontier, ORANGE, "frontier"), *marks]
-    x_axis = linear_axis(DRIFT_LABEL, [0.0, *(x for mark in marks for x in mark.x)])
+    x_axis = linear_axis(REFERENCE_KL_LABEL, [0.0, *(x for mark in marks for x in mark.x)])
     y_axis = linear_axis("expected reward", (y for mark in marks for y in mark.y))
     return Chart(title, x_axis, y_axis, marks)
 

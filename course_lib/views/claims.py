@@ -89,4 +89,6 @@ def _written(values: np.ndarray) -> str:
         return f"from {values.min():.4g} to {values.max():.4g}"
     words = [f"{item:.4g}" if isinstance(item, float) else str(item) for item in items]
     words = [_IN_WORDS.get(word, word) for word in words]
-    return ", ".join(words[:MOST_SHOWN] + ["…"] * (len(words) > MOST_SHOWN)) or "empty"
+    if len(words) > MOST_SHOWN:
+        words[MOST_SHOWN:] = ["…"]
+    return ", ".join(words) or "empty"

@@ -38,7 +38,7 @@ class EstimatorScenes:
             for name, k in ESTIMATORS.items()
         }
         curves = {name: (distance.tolist(), values.tolist()) for name, values in noise.items()}
-        labels = charts.DRIFT_LABEL, "one sample's sd ÷ the KL"
+        labels = charts.REFERENCE_KL_LABEL, "one sample's sd ÷ the KL"
         self._noise = charts.lines("Which is quietest?", curves, *labels, log_x=True, log_y=True)
 
     def __call__(self, beta: float, samples: int, view: str) -> Scene:

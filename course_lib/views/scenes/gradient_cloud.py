@@ -20,8 +20,8 @@ def cloud_scene(baseline: str, group: int, shift: float) -> Scene:
     generator = torch.Generator().manual_seed(0)
     drawn = torch.multinomial(POLICY, ESTIMATES * group, True, generator=generator).view(-1, group)
     advantage = BASELINES[baseline](REWARD[drawn] + shift)
-    pulls = torch.zeros(ESTIMATES, 3, dtype=torch.float64).scatter_add(1, drawn, advantage)
-    estimates = (pulls - POLICY * advantage.sum(-1, keepdim=True)) / group
+    totals = torch.zeros(ESTIMATES, 3, dtype=torch.float64).scatter_add(1, drawn, advantage)
+    estimates = (totals - POLICY * advantage.sum(-1, keepdim=True)) / group
     exact, mean = POLICY * (REWARD - POLICY @ REWARD), estimates.mean(0)
 
     # Few samples give few distinct estimates, so the dots are shaken a little to show their number.

@@ -54,7 +54,7 @@ class GRPOScenes:
             dot(end, colours([route.name])[0], route.name, 10),
         ]
         plane = charts.plane("Where will it end, over all prompts?", self._frontier, dots)
-        axis = linear_axis(charts.DRIFT_LABEL, [0, 1.3 * max(self._frontier[0])])
+        axis = linear_axis(charts.REFERENCE_KL_LABEL, [0, 1.3 * max(self._frontier[0])])
         caption = (
             f"Predicted: {nats(end.kl_to_target)} nats from π*, with a reward of {end.reward:.3f} "
             f"where π* earns {target.reward.mean():.3f}."

@@ -35,17 +35,17 @@ class BetaScenes:
         policies = {REFERENCE: target.ref_logp[row], TARGET: target.logp[row]}
         responses = rows.chart(f"What does π* say to “{prompt}”?", policies, reach)
 
-        drifts = self._frontier.kl_to_reference[:, row].tolist()
+        kls = self._frontier.kl_to_reference[:, row].tolist()
         rewards = self._frontier.reward[:, row].tolist()
-        drift, reward = target.kl_to_reference[row].item(), target.reward[row].item()
+        kl, reward = target.kl_to_reference[row].item(), target.reward[row].item()
         points = [
-            Mark("points", drifts[:1], rewards[:1], GREY, REFERENCE, 11),
-            Mark("points", [drift], [reward], ORANGE, TARGET, 14),
+            Mark("points", kls[:1], rewards[:1], GREY, REFERENCE, 11),
+            Mark("points", [kl], [reward], ORANGE, TARGET, 14),
         ]
-        plane = charts.plane("What does the reward cost?", (drifts, rewards), points)
+        plane = charts.plane("What does the reward cost?", (kls, rewards), points)
         caption = (
             f"At β = {beta:.3g}, π* earns a reward of {reward:.3f} where π_ref earns "
-            f"{rewards[0]:.3f}, and is {nats(drift)} nats from π_ref."
+            f"{rewards[0]:.3f}, and is {nats(kl)} nats from π_ref."
         )
         return Scene([responses, replace(plane, height=responses.height)], caption)
 
