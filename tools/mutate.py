@@ -12,12 +12,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
-from unittest import mock
 
 from course_lib.grading.attempt import Attempt
 from course_lib.grading.exercise import Exercise, Function
 from course_lib.grading.exercises import BY_NAME, BY_NOTEBOOK
-from course_lib.grading.exercises.inputs import Draw
+from course_lib.grading.exercises.inputs import redrawn
 from course_lib.grading.notebook_file import read_notebook
 from tools import ROOT
 
@@ -151,13 +150,9 @@ def mutants_of(notebook: str) -> Iterator[Mutant]:
 
 
 def _is_equivalent(exercise: Exercise, answer: Function, mutant: Function) -> bool:
-    strict, original = replace(exercise, solution=answer, tolerance=1e-9), Draw.__init__
-    for offset in range(1000, 1000 + FRESH_ROUNDS * 100, 100):
-
-        def reseeded(draw: Draw, shape: tuple[int, ...], seed: int, offset: int = offset) -> None:
-            original(draw, shape, seed + offset)
-
-        with mock.patch.object(Draw, "__init__", reseeded):
+    strict = replace(exercise, solution=answer, tolerance=1e-9)
+    for round_ in range(1, FRESH_ROUNDS + 1):
+        with redrawn(round_):
             if Attempt(strict, mutant).failed:
                 return False
     return True

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from course_lib.grading.exercise import Exercise, Function, Inputs
-from course_lib.grading.outcome import Outcome, alike, outcome_of
+from course_lib.grading.outcome import Outcome, alike, indistinguishable, outcome_of
 
 
 class Attempt:
     """The cases are in order of size, so `failed[0]` is the smallest on which it is wrong."""
 
     def __init__(self, exercise: Exercise, function: Function) -> None:
-        self.exercise = exercise
+        self.exercise, self.function = exercise, function
         self.cases = sorted(exercise.cases(), key=_size)
         self.right = self.outcomes_of(exercise.solution)
         for case, right in zip(self.cases, self.right, strict=True):
@@ -29,15 +29,11 @@ class Attempt:
             if got.changed or not alike(got, right, self.exercise.tolerance)
         ]
 
-    def agrees(self, theirs: list[Outcome], places: list[int]) -> bool:
-        return all(
-            alike(self.got[i], theirs[i], self.exercise.tolerance)
-            and self.got[i].has_gradient == theirs[i].has_gradient
-            for i in places
-        )
-
     def behaves_like(self, theirs: list[Outcome]) -> bool:
-        return self.agrees(theirs, list(range(len(self.cases))))
+        return all(
+            indistinguishable(got, other, self.exercise.tolerance)
+            for got, other in zip(self.got, theirs, strict=True)
+        )
 
 
 def _size(case: Inputs) -> int:

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+from torch import Tensor
+
 from course_lib.core import Route, World
+from course_lib.errors import InputError
 
 Function = Callable[..., Any]
 Inputs = dict[str, Any]
@@ -20,17 +24,44 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Symptom:
+    """How a mistake shows, if what it returns depends on how the formula is spelled.
+
+    `where` picks the cases that provoke it. `shows` is given every `Miss` on those cases.
+    """
+
+    where: Callable[[Inputs], bool]
+    shows: Callable[[Sequence[Any]], bool]
+
+
+@dataclass(frozen=True)
 class Mistake:
     """A wrong answer that we know, recognised by behaving like `version`.
 
-    Rounding and overflow depend on how a formula is spelled. A `numerical` mistake is therefore
-    recognised by failing only where `version` fails, whatever it returns there.
+    One with a `symptom` is recognised by that instead, and its `version` is only an example.
+    `why` may claim only what holds for every function that behaves so.
     """
 
     name: str
     why: str
     version: Function
-    numerical: bool = False
+    symptom: Symptom | None = None
+
+
+def slips_of(formula: Function) -> Callable[..., Mistake]:
+    """Makes mistakes that each replace a step of `formula`, whose steps are keyword arguments.
+
+    Any two that replace different steps are also recognised together.
+    """
+    return lambda name, why, **steps: Mistake(name, why, partial(formula, **steps))
+
+
+class BrokenRuleError(InputError):
+    """An answer broke a rule of its exercise. `mistake` is that rule's name, if it has one."""
+
+    def __init__(self, why: str, mistake: str | None = None) -> None:
+        super().__init__(why)
+        self.mistake = mistake
 
 
 @dataclass(frozen=True)
@@ -62,7 +93,7 @@ class Exercise:
 
     `gradient` names the arguments whose gradients must be right too, even if that is none at all.
     `planted` is the faulty code that a bug hunt starts from. `graded_by` replaces the comparison
-    with the solution.
+    with the solution. `exactly_zero` marks the entries of a result that get no tolerance.
     """
 
     name: str
@@ -73,6 +104,7 @@ class Exercise:
     gradient: Sequence[str] = ()
     planted: Function | None = None
     tolerance: float = 1e-3
+    exactly_zero: Callable[..., Tensor] | None = None
     plug: Plug | None = None
     probe: Probe | None = None
     graded_by: Callable[[Function], Result] | None = None

@@ -2,7 +2,7 @@
 
 from course_lib.grading import wording
 from course_lib.grading.attempt import Attempt
-from course_lib.grading.exercise import Exercise, Function, Result
+from course_lib.grading.exercise import BrokenRuleError, Exercise, Function, Result
 from course_lib.grading.recognise import recognise
 
 
@@ -18,15 +18,22 @@ def judge(exercise: Exercise, function: Function) -> Result:
         return Result(name, "pass", praise if attempt.cases[0] else "That is right.")
 
     first = attempt.failed[0]
-    case, got = attempt.cases[first], attempt.got[first]
-    if got.error:
-        evidence = wording.given(exercise, case) + wording.crash(function, got.error)
-    else:
-        evidence = wording.difference(exercise, case, got, attempt.right[first])
+    error = attempt.got[first].error
+    if isinstance(error, BrokenRuleError):
+        return Result(name, "fail", str(error), error.mistake)
     if exercise.planted and attempt.behaves_like(attempt.outcomes_of(exercise.planted)):
-        return Result(name, "todo", f"The bug is still there.\n\n{evidence}")
+        return Result(name, "todo", f"The bug is still there.\n\n{_evidence(attempt, first)}")
     diagnosis = recognise(attempt)
     if diagnosis is None:
-        return Result(name, "error" if got.error else "fail", evidence)
-    mistake, why = diagnosis
-    return Result(name, "fail", f"{why}\n\n{evidence}" if case else why, mistake)
+        return Result(name, "error" if error else "fail", _evidence(attempt, first))
+    why = wording.listed(diagnosis.mistakes)
+    if attempt.cases[0]:
+        why += f"\n\n{_evidence(attempt, diagnosis.shown_by)}"
+    return Result(name, "fail", why, diagnosis.mistakes[0][0])
+
+
+def _evidence(attempt: Attempt, place: int) -> str:
+    exercise, case, got = attempt.exercise, attempt.cases[place], attempt.got[place]
+    if got.error:
+        return wording.given(exercise, case) + wording.crash(attempt.function, got.error)
+    return wording.difference(exercise, case, got, attempt.right[place])

@@ -14,12 +14,16 @@ from course_lib.grading.guard import Guarded
 
 # A plain sum is easy to read, but can hide errors that cancel.
 SUMS = ("its sum", "its entries, weighted 1, 2, 3, … and summed,")
+SEED = 7919  # not one that an answer would set for itself, and so pass for a random one
 Slope = tuple[str, str]  # one of SUMS, and an argument
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`value` is None if it returned no numbers. `rounding` is what its float type may lose."""
+    """`value` is None if it returned no numbers. `rounding` is what its float type may lose.
+
+    `strict` marks the entries of `value` that get no tolerance.
+    """
 
     returned: Any = None
     value: Tensor | None = None
@@ -28,6 +32,7 @@ class Outcome:
     rounding: float = 0.0
     changed: str | None = None
     error: BaseException | None = None
+    strict: Tensor | None = None
 
 
 def outcome_of(exercise: Exercise, function: Function, case: Inputs) -> Outcome:
@@ -35,14 +40,20 @@ def outcome_of(exercise: Exercise, function: Function, case: Inputs) -> Outcome:
     leaves = {name: inputs[name].requires_grad_() for name in exercise.gradient}
     compared = exercise.probe.of(guarded) if exercise.probe else guarded
     try:
-        with torch.enable_grad(), seeded(0):
+        with torch.enable_grad(), seeded(SEED):
             returned = compared(*inputs.values())
             has_gradient = bool(leaves) and isinstance(returned, Tensor) and returned.requires_grad
             gradients = _gradients(returned if has_gradient else None, leaves)
     except (Exception, SystemExit) as error:
         return Outcome(error=error)
     return Outcome(
-        returned, _numbers(returned), gradients, has_gradient, guarded.rounding, guarded.changed
+        returned,
+        _numbers(returned),
+        gradients,
+        has_gradient,
+        guarded.rounding,
+        guarded.changed,
+        strict=exercise.exactly_zero(*case.values()) if exercise.exactly_zero else None,
     )
 
 
@@ -81,7 +92,14 @@ def close(mine: Tensor | None, theirs: Tensor | None, tolerance: float) -> bool:
 
 
 def same_value(mine: Outcome, theirs: Outcome, tolerance: float) -> bool:
-    return close(shaped_as(mine.value, theirs.value), theirs.value, max(tolerance, mine.rounding))
+    value, wanted = shaped_as(mine.value, theirs.value), theirs.value
+    if not close(value, wanted, max(tolerance, mine.rounding)):
+        return False
+    if value is None or wanted is None or theirs.strict is None:
+        return True
+    if wanted.numel() != theirs.strict.numel():
+        return True
+    return not value[theirs.strict.reshape(wanted.shape) & (wanted == 0)].any()
 
 
 def shaped_as(mine: Tensor | None, theirs: Tensor | None) -> Tensor | None:
@@ -104,3 +122,8 @@ def alike(mine: Outcome, theirs: Outcome, tolerance: float) -> bool:
     if mine.error or theirs.error:
         return bool(mine.error and theirs.error)
     return same_value(mine, theirs, tolerance) and not wrong_slope(mine, theirs, tolerance)
+
+
+def indistinguishable(mine: Outcome, theirs: Outcome, tolerance: float) -> bool:
+    """Stricter than `alike`, for which a gradient of 0 is as good as none."""
+    return alike(mine, theirs, tolerance) and mine.has_gradient == theirs.has_gradient

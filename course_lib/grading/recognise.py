@@ -1,86 +1,102 @@
-"""Which mistake a failed attempt made: one of the exercise's own, or a slip that any can have."""
+"""Which mistakes a failed attempt made: the fewest that account for what it does."""
 
-import torch
-from torch import Tensor
+import contextlib
+import io
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
 
 from course_lib.grading.attempt import Attempt
-from course_lib.grading.exercise import Inputs
-from course_lib.grading.outcome import alike, close, same_value
+from course_lib.grading.exercise import Mistake
+from course_lib.grading.exercises.inputs import redrawn
+from course_lib.grading.explanation import Evidence, Explanation, Guess, together
+from course_lib.grading.last_steps import last_steps
+from course_lib.grading.outcome import alike
 
-Diagnosis = tuple[str, str]  # a name, and why it is wrong
-EXTREME = 50  # an input this large is there to provoke an overflow
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Each mistake's name and why it is wrong, and the case to show beside them."""
+
+    mistakes: list[tuple[str, str]]
+    shown_by: int
 
 
 def recognise(attempt: Attempt) -> Diagnosis | None:
-    return _changed_in_place(attempt) or _known(attempt) or _cut(attempt) or _scaled(attempt)
-
-
-def _known(attempt: Attempt) -> Diagnosis | None:
-    known = [
-        (mistake, attempt.outcomes_of(mistake.version)) for mistake in attempt.exercise.mistakes
-    ]
-    for mistake, theirs in known:
-        if attempt.behaves_like(theirs):
-            return mistake.name, mistake.why
-    # The same mistake, in code that also copes differently with the extremes.
-    plain = [i for i, case in enumerate(attempt.cases) if _is_plain(case)]
-    for mistake, theirs in known:
-        if set(plain) & set(attempt.failures(theirs)) and attempt.agrees(theirs, plain):
-            return mistake.name, mistake.why
-    for mistake, theirs in known:
-        if mistake.numerical and set(attempt.failed) <= set(attempt.failures(theirs)):
-            return mistake.name, mistake.why
+    in_place = _changed_in_place(attempt)
+    if diagnosis := _agreed_on(_best_explanations(attempt)):
+        return Diagnosis(diagnosis.mistakes + in_place, diagnosis.shown_by)
+    # Alone, it is named only if it is all that is wrong with the input that is shown.
+    first = attempt.failed[0]
+    if in_place and alike(attempt.got[first], attempt.right[first], attempt.exercise.tolerance):
+        return Diagnosis(in_place, first)
     return None
 
 
-def _is_plain(case: Inputs) -> bool:
-    tensors = [value for value in case.values() if isinstance(value, Tensor)]
-    sizes = (x[x != 0].double().abs() for x in tensors)
-    in_range = all(((size <= EXTREME) & (size >= 1e-4)).all() for size in sizes)
-    return in_range and all(x.dtype != torch.float32 for x in tensors)
+def _best_explanations(attempt: Attempt) -> list[Explanation]:
+    """The simplest that also hold on inputs that played no part in choosing them."""
+    evidence = Evidence(attempt)
+    fresh = cache(partial(_on_fresh_inputs, attempt))
+    found: list[Explanation] = []
+    for guesses in (_single_guesses, _double_guesses):
+        for guess in guesses(evidence):
+            explanation = evidence.explanation(guess)
+            if explanation and fresh().allows(guess):
+                found.append(explanation)
+        if any(not one.unexplained and len(one.parts) == 1 for one in found):
+            break
+    return [one for one in found if _cost(one) == min(map(_cost, found))]
 
 
-def _changed_in_place(attempt: Attempt) -> Diagnosis | None:
-    """Only if that is the first thing wrong, so that the input shown goes with the name."""
-    got, right = attempt.got[attempt.failed[0]], attempt.right[attempt.failed[0]]
-    if not got.changed or not alike(got, right, attempt.exercise.tolerance):
+def _on_fresh_inputs(attempt: Attempt) -> Evidence:
+    # What the learner prints should be about the inputs that a message can show.
+    with redrawn(1), contextlib.redirect_stdout(io.StringIO()):
+        return Evidence(Attempt(attempt.exercise, attempt.function))
+
+
+def _cost(explanation: Explanation) -> tuple[int, ...]:
+    """Of two that are as long, the one that says more about the cause is better."""
+    is_general = explanation.guess.last_step is not None
+    return explanation.unexplained, len(explanation.parts), len(explanation.numerical), is_general
+
+
+def _single_guesses(evidence: Evidence) -> Iterator[Guess]:
+    yield Guess()
+    yield from (Guess((mistake,)) for mistake in evidence.known)
+    yield from _with_last_steps(evidence, ())
+
+
+def _double_guesses(evidence: Evidence) -> Iterator[Guess]:
+    for mistake in evidence.known:
+        yield from _with_last_steps(evidence, (mistake,))
+    pairs = itertools.combinations(evidence.known, 2)
+    yield from (Guess(pair) for pair in pairs if together(*pair))
+
+
+def _with_last_steps(evidence: Evidence, mistakes: tuple[Mistake, ...]) -> Iterator[Guess]:
+    if not evidence.attempt.cases[0]:  # one number fits any factor, which would also give it away
+        return
+    for place in itertools.islice(evidence.sound_places(mistakes), 1):
+        pair = evidence.attempt.got[place], evidence.expected(mistakes, place)
+        yield from (Guess(mistakes, step) for step in last_steps(*pair))
+
+
+def _agreed_on(explanations: list[Explanation]) -> Diagnosis | None:
+    """Where several fit equally well, only what they all say is known."""
+    if not explanations:
         return None
-    return "input-changed-in-place", (
-        f"It changed its argument `{got.changed}`, which the caller still needs. An operation "
-        "such as `x *= y` or `x[i] = y` works in place: make a new tensor instead."
+    first, *others = ([(part.name, part.why) for part in one.parts] for one in explanations)
+    common = [part for part in first if all(part in other for other in others)]
+    return Diagnosis(common, explanations[0].shown_by) if common else None
+
+
+def _changed_in_place(attempt: Attempt) -> list[tuple[str, str]]:
+    changed = next((got.changed for got in attempt.got if got.changed), None)
+    if changed is None:
+        return []
+    why = (
+        f"It changed its argument `{changed}`, which the caller still needs. An operation such as "
+        "`x *= y` or `x[i] = y` works in place: make a new tensor instead."
     )
-
-
-def _cut(attempt: Attempt) -> Diagnosis | None:
-    pairs = zip(attempt.got, attempt.right, strict=True)
-    tolerance = attempt.exercise.tolerance
-    if attempt.exercise.gradient and all(
-        same_value(got, right, tolerance) and not got.has_gradient for got, right in pairs
-    ):
-        return "gradient-cut", (
-            "The result has no gradient, so nothing could be trained through it. Look for "
-            "`.detach()`, `.item()`, `torch.no_grad()` or `torch.tensor(...)`."
-        )
-    return None
-
-
-def _scaled(attempt: Attempt) -> Diagnosis | None:
-    """Right but for one factor. In a question with one number, that would give the number away."""
-    pairs = [
-        (got.value, right.value) for got, right in zip(attempt.got, attempt.right, strict=True)
-    ]
-    if len(pairs) == 1 or any(a is None or b is None or a.shape != b.shape for a, b in pairs):
-        return None
-    mine, right = (
-        torch.cat([value.flatten() for value in side]) for side in zip(*pairs, strict=True)
-    )
-    largest = right.nan_to_num(0, 0, 0).abs().argmax()
-    factor = (mine[largest] / right[largest]).item()
-    if not 0 < abs(factor) < 1e9 or abs(factor - 1) < 0.01 or not close(mine / factor, right, 1e-3):
-        return None
-    if abs(factor + 1) < 0.01:
-        return "sign-flipped", (
-            "Every value has the wrong sign. Check the order of a subtraction, and remember that "
-            "a loss is minimised where an objective is maximised."
-        )
-    return "constant-factor", f"Every value is {factor:.3g} times the right one."
+    return [("input-changed-in-place", why)]

@@ -18,7 +18,7 @@ from course_lib.worlds.grammar import GrammarWorld
 TABLE_STEPS = 400
 # A share of the starting distance. Right routes leave up to 0.035, and wrong targets 0.12 or more.
 ARRIVED = 0.06
-NO_LEASH = 1 / 8  # a best fit at this share of β, or less, is not taken for another β
+NO_PENALTY = 1 / 8  # a best fit at this share of β, or less, is not taken for another β
 _BETA_FACTORS = [2 ** (eighth / 8) for eighth in range(-32, 33)]
 
 
@@ -63,21 +63,21 @@ def ending_of(run: Run) -> Ending:
     assert isinstance(target, Target)
     if end.kl_to_target <= ARRIVED * start.kl_to_target:
         return Ending("", "It arrives at π*.")
-    drift = target.kl_to_reference.mean().item()
-    if end.kl_to_reference < 0.05 * drift:
+    optimal_kl = target.kl_to_reference.mean().item()
+    if end.kl_to_reference < 0.05 * optimal_kl:
         return Ending(
-            "stays-at-reference", "It hardly leaves the reference: no reward gets through."
+            "stays-at-reference", "It hardly leaves the reference. Does the reward reach the loss?"
         )
     if end.reward < start.reward - 0.1 * (target.reward.mean().item() - start.reward):
         return Ending("reward-descended", "Its reward went down. Is a sign the wrong way round?")
     beta, distance = _nearest_optimum(run, target.beta)
-    if distance < end.kl_to_target / 3 and beta / target.beta > NO_LEASH:
+    if distance < end.kl_to_target / 3 and beta / target.beta > NO_PENALTY:
         return Ending(
             "other-beta",
             f"It is only {distance:.3f} nats from the π* of β = {beta:.2g}. Beside the KL term, "
             f"the reward is having too {'little' if beta > target.beta else 'much'} effect.",
         )
-    if end.reward > target.reward.mean() and end.kl_to_reference > 2 * drift:
+    if end.reward > target.reward.mean() and end.kl_to_reference > 2 * optimal_kl:
         return Ending(
             "leash-missing",
             "It earns more than π* and strays much further, so the KL term is not holding it.",

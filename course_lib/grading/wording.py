@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,6 +46,14 @@ def difference(exercise: Exercise, case: Inputs, got: Outcome, right: Outcome) -
     )
 
 
+def listed(mistakes: Sequence[tuple[str, str]]) -> str:
+    """From each one's name, and why it is wrong."""
+    if len(mistakes) == 1:
+        return mistakes[0][1]
+    each = (f"({number}) {name}: {why}" for number, (name, why) in enumerate(mistakes, start=1))
+    return f"There are {len(mistakes)} mistakes, each told as if it were alone. {' '.join(each)}"
+
+
 def is_unwritten(error: BaseException | None) -> bool:
     """PyTorch raises the same error as a stub, for an operation that a type lacks."""
     if not isinstance(error, NotImplementedError):
@@ -72,13 +81,17 @@ def given(exercise: Exercise, case: Inputs) -> str:
     return f"{probed}Given\n{lines}" if case else "When called, "
 
 
-def shown(value: Any) -> str:
-    value = value.tolist() if isinstance(value, Tensor) else value
+def shown(value: Any, digits: int = 5) -> str:
+    if isinstance(value, Tensor):
+        # A near tie must not look like a tie.
+        entries = value.flatten().tolist()
+        few, many = ({f"{x:.{n}g}" for x in entries} for n in (digits, 8))
+        return shown(value.tolist(), 8 if len(few) < len(many) <= 2 else digits)
     if isinstance(value, list):
-        return f"[{', '.join(map(shown, value))}]"
+        return f"[{', '.join(shown(item, digits) for item in value)}]"
     if isinstance(value, nn.Module):
         return f"a small network, in {'training' if value.training else 'evaluation'} mode"
-    return str(value) if isinstance(value, bool) else f"{value + 0:.5g}"
+    return str(value) if isinstance(value, bool) else f"{value + 0:.{digits}g}"
 
 
 def _type_note(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from operator import mul, sub
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from course_lib.audit.task import Task
 from course_lib.errors import InputError
 from course_lib.exact import Target
 from course_lib.grading import wording
-from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Result
-from course_lib.grading.exercises.inputs import draws, floats
+from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Result, slips_of
+from course_lib.grading.exercises.inputs import Draw, draws, floats
 from course_lib.grading.exercises.plugs import as_loss
-from course_lib.maths import clipped_loss, expectation, group_advantage, k3
+from course_lib.grading.exercises.slips import log_total, overflows, same, total
+from course_lib.maths import clipped_loss, group_advantage, k3
 from course_lib.worlds import toy_world
 
 real_beta = Exercise(
@@ -43,7 +45,7 @@ real_beta = Exercise(
         ),
         Mistake(
             "shrinks-the-wrong-term",
-            "The baseline weakens the reward's pull, so the leash is tighter, not looser.",
+            "The baseline weakens the reward's gradient, so β is in effect larger, not smaller.",
             lambda: 0.15,
         ),
         Mistake(
@@ -55,19 +57,28 @@ real_beta = Exercise(
 )
 
 
-def in_logits(logits: Tensor, weight: Tensor) -> Tensor:
-    p = logits.softmax(-1)
-    return p * (weight - (p * weight).sum(-1, keepdim=True))
-
-
 def one_token() -> Iterator[Inputs]:
     yield {"logits": floats([[0.8, 0.2]]).log(), "weight": floats([[1, 0]])}
     yield {"logits": floats([[0, 1]]), "weight": floats([[3, 3]])}
     yield {"logits": floats([[1000, 999]]), "weight": floats([[1, 2]])}
+    yield {"logits": floats([[1000, 999], [0, 1]]), "weight": floats([[1, 2], [1, 0]])}
     for draw in draws(2, least=2):
         yield {"logits": draw.normal(), "weight": draw.normal()}
 
 
+def in_logits(
+    logits: Tensor,
+    weight: Tensor,
+    *,
+    log_sum: Function = log_total,
+    baseline: Function = lambda p, weight: total(p * weight),
+    chance: Function = same,
+) -> Tensor:
+    p = (logits - log_sum(logits)).exp()
+    return chance(p) * (weight - baseline(p, weight))
+
+
+slip = slips_of(in_logits)
 mean_gradient = Exercise(
     "mean_gradient",
     solution=in_logits,
@@ -79,44 +90,81 @@ mean_gradient = Exercise(
         "Or let autograd do it: the chances and the weights are constants, and log π is not.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "softmax-overlooked",
             "That is the gradient in log π. Raising one logit also lowers every other token's "
             "probability.",
-            lambda logits, weight: logits.softmax(-1) * weight,
+            baseline=lambda p, weight: 0,
         ),
-        Mistake(
+        slip(
             "chance-left-out",
             "A token's weight counts only as often as it is sampled. The audit leaves that factor "
             "out, but an optimiser gets it.",
-            lambda logits, weight: weight - expectation(logits.log_softmax(-1), weight)[..., None],
+            chance=torch.ones_like,
         ),
         Mistake(
-            "softmax-overflow",
-            "exp overflows on a large logit. `softmax` takes off the largest first.",
-            lambda logits, weight: in_logits(
-                (logits.exp() / logits.exp().sum(-1, True)).log(), weight
-            ),
-            numerical=True,
+            "chance-left-out",
+            "Every token's move is added at full size. Each counts only as often as it is sampled.",
+            lambda logits, weight: weight - logits.softmax(-1) * total(weight),
         ),
         Mistake(
+            "chance-left-out",
+            "The tokens' moves are averaged as if all were equally likely. Each counts as often "
+            "as it is sampled.",
+            lambda logits, weight: (weight - logits.softmax(-1) * total(weight)) / weight.shape[-1],
+        ),
+        *overflows(in_logits, "softmax-overflow"),
+        slip(
             "plain-mean",
             "The weight that is taken off should be the mean under π, and this is the plain mean.",
-            lambda logits, weight: logits.softmax(-1) * (weight - weight.mean(-1, keepdim=True)),
+            baseline=lambda p, weight: weight.mean(-1, True),
         ),
-        Mistake(
+        slip(
+            "plain-sum",
+            "The weight that is taken off should be the mean under π, and this is the plain sum.",
+            baseline=lambda p, weight: total(weight),
+        ),
+        slip(
             "own-score-only",
             "That counts a logit's gradient only when its own token is sampled. The other samples "
             "push it too.",
-            lambda logits, weight: logits.softmax(-1) * (1 - logits.softmax(-1)) * weight,
+            baseline=mul,
+        ),
+        slip(
+            "baseline-added",
+            "The mean weight is added. It should be subtracted.",
+            baseline=lambda p, weight: -total(p * weight),
+        ),
+        slip(
+            "baseline-across-prompts",
+            "The mean weight is summed over all the prompts. Each has its own.",
+            baseline=lambda p, weight: (p * weight).sum(),
+        ),
+        slip(
+            "baseline-across-prompts",
+            "The mean weight is summed across the prompts. It should be summed over each prompt's "
+            "tokens.",
+            baseline=lambda p, weight: (p * weight).sum(0),
+        ),
+        slip(
+            "baseline-broadcast-across",
+            "The mean weight has shape (prompt), so it lines up with the token axis. Try "
+            "`keepdim=True`.",
+            baseline=lambda p, weight: (p * weight).sum(-1),
+        ),
+        slip(
+            "wrong-axis",
+            "The softmax runs across the prompts. It should run over the tokens.",
+            log_sum=partial(log_total, axis=0),
+        ),
+        Mistake(
+            "chance-not-detached",
+            "That differentiates π × weight × log π in both places. The chance of the sample is a "
+            "constant here.",
+            lambda logits, weight: in_logits(logits, weight * (1 + logits.log_softmax(-1))),
         ),
     ],
 )
-
-
-def slope(x: Tensor, y: Tensor, logp: Tensor) -> Tensor:
-    centred = x - expectation(logp, x)[..., None]
-    return expectation(logp, centred * y) / expectation(logp, centred * x)
 
 
 def end_points() -> Iterator[Inputs]:
@@ -130,51 +178,116 @@ def end_points() -> Iterator[Inputs]:
         "ref_logp": floats([[0.6, 0.3, 0.1]]).log(),
     }
     yield scattered | {"reward": floats([[0, 1, 2]])}
-    for draw in draws(2, least=3):
+    for draw in [*draws(2, least=3), Draw((3, 3), seed=7)]:
         ref_logp, reward = draw.logp(), draw.normal()
         logp = (ref_logp + 2 * reward + 0.3 * draw.normal()).log_softmax(-1)
         yield {"logp": logp, "ref_logp": ref_logp, "reward": reward}
 
 
+def under_reference(values: Tensor, logp: Tensor, ref_logp: Tensor) -> Tensor:
+    return total(ref_logp.exp() * values)
+
+
+def under_policy(values: Tensor, logp: Tensor, ref_logp: Tensor) -> Tensor:
+    return total(logp.exp() * values)
+
+
+def unweighted(values: Tensor, logp: Tensor, ref_logp: Tensor) -> Tensor:
+    return values.mean(-1, True)
+
+
+def by_squares(values: Tensor, logp: Tensor, ref_logp: Tensor) -> Tensor:
+    return total((2 * ref_logp).softmax(-1) * values)
+
+
+def implied_beta(
+    logp: Tensor,
+    ref_logp: Tensor,
+    reward: Tensor,
+    *,
+    log_ratio: Function = sub,
+    axes: Function = lambda x, y: (x, y),
+    mean: Function = under_reference,
+    variance: Function = under_reference,
+    covariance: Function = under_reference,
+    result: Function = lambda variance, covariance: variance / covariance,
+) -> Tensor:
+    x, y = (z - mean(z, logp, ref_logp) for z in axes(reward, log_ratio(logp, ref_logp)))
+    return result(variance(x * x, logp, ref_logp), covariance(x * y, logp, ref_logp))[:, 0]
+
+
+def slope(variance: Tensor, covariance: Tensor) -> Tensor:
+    return covariance / variance
+
+
+slip = slips_of(implied_beta)
 fitted_beta = Exercise(
     "fitted_beta",
-    solution=lambda logp, ref_logp, reward: 1 / slope(reward, logp - ref_logp, ref_logp),
+    solution=implied_beta,
     cases=end_points,
     hints=[
         "At a π*, ℓ = r/β − log Z: a straight line in r.",
         "The slope of the best line is cov(r, ℓ) / var(r), with every mean taken under π_ref.",
     ],
     mistakes=[
-        Mistake(
-            "slope-not-beta",
-            "That is the slope, which is 1/β.",
-            lambda logp, ref, r: slope(r, logp - ref, ref),
-        ),
-        Mistake(
+        slip("slope-not-beta", "That is the slope, which is 1/β.", result=slope),
+        slip(
             "log-z-left-out",
             "This line goes through the origin, but ℓ has the constant −log Z. Take off the mean "
             "reward.",
-            lambda logp, ref, r: expectation(ref, r * r) / expectation(ref, r * (logp - ref)),
+            mean=lambda *_: 0,
         ),
-        Mistake(
+        slip(
             "axes-swapped",
             "That fits r to ℓ. It agrees at a π*, but not when the points scatter.",
-            lambda logp, ref, r: slope(logp - ref, r, ref),
+            axes=lambda x, y: (y, x),
+            result=slope,
         ),
-        Mistake(
+        slip(
             "weighted-by-the-policy",
             "The responses are weighted by π. Here they should be weighted by π_ref.",
-            lambda logp, ref, r: 1 / slope(r, logp - ref, logp),
+            mean=under_policy,
+            variance=under_policy,
+            covariance=under_policy,
         ),
-        Mistake(
+        slip(
             "weights-left-out",
             "Every response counts alike. Weight each by π_ref.",
-            lambda logp, ref, r: 1 / slope(r, logp - ref, torch.zeros_like(ref).log_softmax(-1)),
+            mean=unweighted,
+            variance=unweighted,
+            covariance=unweighted,
         ),
-        Mistake(
+        *(
+            slip(name, f"Only the {step} is {how}. Weight every sum by π_ref.", **{step: average})
+            for name, how, average in [
+                ("weighted-by-the-policy", "weighted by π", under_policy),
+                ("weights-left-out", "unweighted", unweighted),
+            ]
+            for step in ("mean", "variance", "covariance")
+        ),
+        slip(
+            "weights-left-out",
+            "The means are weighted by π_ref, but the variance and the covariance are not.",
+            variance=unweighted,
+            covariance=unweighted,
+        ),
+        slip(
             "reference-left-out",
             "This fits log π, where it should fit log π − log π_ref.",
-            lambda logp, ref, r: 1 / slope(r, logp, ref),
+            log_ratio=lambda logp, ref_logp: logp,
+        ),
+        slip(
+            "std-not-variance",
+            "The slope is the covariance over the variance, and this uses the std.",
+            result=lambda variance, covariance: variance.sqrt() / covariance,
+        ),
+        slip(
+            "weights-squared",
+            "The responses are weighted by the square of π_ref. In a least-squares solver, scale "
+            "each row by the square root of its weight.",
+            mean=by_squares,
+            variance=by_squares,
+            covariance=by_squares,
         ),
     ],
 )

@@ -1,16 +1,20 @@
 """Exercises for chapter 11."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake
+from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Symptom, slips_of
 from course_lib.grading.exercises.inputs import Draw, draws, floats, picked, real
+from course_lib.grading.exercises.slips import FLOOR_IN_LOG, inverted, log_total, same, unmasked
+from course_lib.grading.symptoms import BLOWS_UP, FLOORED, always, blows_up, is_a_number, is_extreme
 
 prefix_count = Exercise(
     "prefix_count",
     solution=lambda: 1 + 5 + 30 + 90,
+    tolerance=1e-4,
     hints=[
         "The network is asked once before each slot. How many prefixes lead up to slot 1? To 2?",
         "Nothing is chosen after the fourth word, so whole responses do not count.",
@@ -35,10 +39,6 @@ prefix_count = Exercise(
 )
 
 
-def next_logp(logits: Tensor, ids: Tensor) -> Tensor:
-    return picked(logits[:, :-1].log_softmax(-1), ids[:, 1:])
-
-
 def sequences() -> Iterator[Inputs]:
     logits = floats([[[2, 0], [0, 1], [3, 0], [0, 4]]])
     for length, prompt in [(2, 1), (3, 2), (4, 2)]:
@@ -60,9 +60,32 @@ def sequences() -> Iterator[Inputs]:
         yield {"logits": draw.normal(4), "ids": draw.integers(0, 4), "is_response": is_response}
 
 
+ALL_BUT_FIRST, ALL_BUT_LAST = slice(1, None), slice(None, -1)
+
+
+def scored_response(
+    logits: Tensor,
+    ids: Tensor,
+    is_response: Tensor,
+    *,
+    normalised: Function = lambda z: z.log_softmax(-1),
+    predicting: slice = ALL_BUT_LAST,
+    predicted: slice = ALL_BUT_FIRST,
+    marked: slice = ALL_BUT_FIRST,
+    masked: Function = real,
+    combined: Function = lambda x, mask: x.sum(-1),
+) -> Tensor:
+    logp, mask = (
+        picked(normalised(logits[:, predicting]), ids[:, predicted]),
+        is_response[:, marked],
+    )
+    return combined(masked(logp, mask), mask)
+
+
+slip = slips_of(scored_response)
 sequence_logp = Exercise(
     "sequence_logp",
-    solution=lambda logits, ids, mask: real(next_logp(logits, ids), mask[:, 1:]).sum(-1),
+    solution=scored_response,
     cases=sequences,
     gradient=["logits"],
     hints=[
@@ -72,52 +95,98 @@ sequence_logp = Exercise(
         "The mask describes the tokens, so it must be cut as they are.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "mask-shifted-wrong-way",
             "The mask has lost its last column, like the logits. It describes the tokens, which "
             "lost their first. So the response's first token is dropped, and what follows its "
             "last is counted.",
-            lambda logits, ids, mask: real(next_logp(logits, ids), mask[:, :-1]).sum(-1),
+            marked=ALL_BUT_LAST,
         ),
-        Mistake(
+        slip(
             "logits-not-shifted",
             "Each token is looked up in its own position's logits, which have already read it. "
             "It was predicted one position earlier.",
-            lambda logits, ids, mask: real(picked(logits.log_softmax(-1), ids), mask).sum(-1),
+            predicting=ALL_BUT_FIRST,
         ),
-        Mistake(
+        slip(
+            "ids-not-shifted",
+            "The mask is shifted, but the ids are not. The logits at each position are asked for "
+            "the token that they have just read.",
+            predicted=ALL_BUT_LAST,
+        ),
+        slip(
+            "shifted-backwards",
+            "The shift goes the wrong way: the logits at t + 1 are asked for the token at t.",
+            predicting=ALL_BUT_FIRST,
+            predicted=ALL_BUT_LAST,
+        ),
+        slip(
+            "shifted-backwards",
+            "The shift goes the wrong way for the ids and the mask: the logits at t + 1 are asked "
+            "for the token at t.",
+            predicting=ALL_BUT_FIRST,
+            predicted=ALL_BUT_LAST,
+            marked=ALL_BUT_LAST,
+        ),
+        slip(
             "prompt-counted",
             "The prompt and the padding are in the sum, although the policy did not choose them.",
-            lambda logits, ids, mask: next_logp(logits, ids).sum(-1),
+            masked=unmasked,
         ),
-        Mistake(
+        slip(
+            "mask-inverted",
+            "This sums over the prompt and the padding, and leaves the response out.",
+            masked=inverted,
+        ),
+        slip(
             "mean-not-sum",
             "That is the mean over tokens. Probabilities multiply, so their logs add.",
-            lambda z, ids, mask: real(next_logp(z, ids), mask[:, 1:]).sum(-1) / mask.sum(-1),
+            combined=lambda x, mask: x.sum(-1) / mask.sum(-1),
         ),
-        Mistake(
+        slip(
+            "mean-not-sum",
+            "That is the mean over the positions. Probabilities multiply, so their logs add.",
+            combined=lambda x, mask: x.mean(-1),
+        ),
+        slip(
+            "not-summed",
+            "These are the tokens' log-probabilities. Add them up along each row.",
+            combined=lambda x, mask: x,
+        ),
+        slip(
             "logits-not-normalised",
             "These are sums of raw logits. They need a log-softmax first.",
-            lambda z, ids, mask: real(picked(z[:, :-1], ids[:, 1:]), mask[:, 1:]).sum(-1),
+            normalised=same,
+        ),
+        slip(
+            "probability-not-log",
+            "The tokens' probabilities are added. It is their logs that add.",
+            normalised=lambda z: z.softmax(-1),
+        ),
+        slip(
+            "softmax-over-positions",
+            "The softmax runs along the positions. It should run along the vocabulary.",
+            normalised=lambda z: z.log_softmax(1),
         ),
         Mistake(
             "log-of-softmax-underflow",
-            "The softmax rounds a tiny probability to 0 before the log sees it. Use `log_softmax`.",
-            lambda z, ids, mask: real(next_logp(z, ids).exp().log(), mask[:, 1:]).sum(-1),
-            numerical=True,
+            "It is right on ordinary logits, but gives NaN or ∞ on huge ones, where a probability "
+            "rounds to 0 or an exp overflows. Use `log_softmax`.",
+            partial(scored_response, normalised=lambda z: z.softmax(-1).log()),
+            BLOWS_UP,
+        ),
+        Mistake(
+            "floor-inside-log",
+            FLOOR_IN_LOG,
+            partial(scored_response, normalised=lambda z: (z.softmax(-1) + 1e-10).log()),
+            FLOORED,
         ),
     ],
 )
 
 
-def filled_with(fill: float) -> Function:
-    return lambda logits, allowed, tokens: picked(
-        torch.where(allowed, logits, fill).log_softmax(-1), tokens
-    )
-
-
 def slots() -> Iterator[Inputs]:
-    for logits in ([2, 1, 3], [-120, -121, -110], [-120, -121, 900]):
+    for logits in ([2, 1, 3], [-120, -121, -110], [-120, -121, 900], [-20000, -20001, 0]):
         allowed = torch.tensor([[True, True, False]])
         yield {"logits": floats([logits]), "allowed": allowed, "tokens": torch.tensor([1])}
     for draw in draws(2, least=3):
@@ -126,10 +195,23 @@ def slots() -> Iterator[Inputs]:
         yield {"logits": draw.normal(), "allowed": allowed, "tokens": tokens}
 
 
+def among_allowed(
+    logits: Tensor,
+    allowed: Tensor,
+    tokens: Tensor,
+    *,
+    kept: Function = same,
+    fill: float = -torch.inf,
+    normalised: Function = lambda z: z.log_softmax(-1),
+) -> Tensor:
+    return picked(normalised(torch.where(kept(allowed), logits, fill)), tokens)
+
+
+slip = slips_of(among_allowed)
 grammar_logp = Exercise(
     "grammar_logp",
-    solution=filled_with(-torch.inf),
-    planted=filled_with(0.0),
+    solution=among_allowed,
+    planted=partial(among_allowed, fill=0.0),
     cases=slots,
     gradient=["logits"],
     hints=[
@@ -138,31 +220,58 @@ grammar_logp = Exercise(
         "`masked_fill` or `torch.where` can put −∞ in its place.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "not-renormalised",
             "These are the chances among all the words, so those of the allowed ones add up to "
             "less than 1. Remove the others before the softmax.",
-            lambda logits, allowed, tokens: picked(logits.log_softmax(-1), tokens),
+            kept=torch.ones_like,
         ),
         Mistake(
             "mask-inverted",
             "Now the allowed words are the ones ruled out.",
-            lambda logits, allowed, tokens: filled_with(-torch.inf)(logits, ~allowed, tokens),
+            lambda logits, allowed, tokens: among_allowed(logits, ~allowed, tokens),
+        ),
+        slip(
+            "mask-inverted",
+            "Now the allowed words are the ones given a hugely negative logit.",
+            kept=torch.logical_not,
+            fill=-1e9,
         ),
         Mistake(
             "extreme-logits",
-            "This works only while the allowed logits are not far below the others. Only "
-            "differences matter, and GPT-2's own are often near −100. Rule the others out with "
-            "−∞ before the softmax, and stay with logs.",
-            filled_with(-100.0),
-            numerical=True,
+            "It is right on ordinary logits, and wrong on ones that are far from 0. GPT-2's own "
+            "are often near −100. Rule the other words out with −∞ before the softmax, and stay "
+            "with logs.",
+            partial(among_allowed, fill=-100.0),
+            Symptom(is_extreme, always(lambda miss: is_a_number(miss) or blows_up(miss))),
         ),
         Mistake(
             "mask-times-infinity",
-            "0 × ∞ is NaN, so this spoils the allowed words. Choose with `masked_fill` or `where`.",
+            "The result is NaN. In a product of the mask and ∞, 0 × ∞ spoils the allowed words. "
+            "Choose with `masked_fill` or `where`.",
             lambda logits, allowed, tokens: picked(
                 (logits - ~allowed * torch.inf).log_softmax(-1), tokens
             ),
+        ),
+        slip(
+            "probability-not-log",
+            "These are probabilities, and their logs are wanted.",
+            normalised=lambda z: z.softmax(-1),
+        ),
+        slip(
+            "logits-not-normalised",
+            "These are the raw logits. They need a log-softmax over the allowed words.",
+            normalised=same,
+        ),
+        slip(
+            "wrong-axis",
+            "The softmax runs across the rows. It should run along the vocabulary.",
+            normalised=lambda z: z.log_softmax(0),
+        ),
+        slip(
+            "normaliser-detached",
+            "No gradient flows through the softmax's denominator.",
+            normalised=lambda z: z - log_total(z).detach(),
         ),
     ],
 )

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from operator import sub
 
 import torch
 from torch import Tensor
 
 from course_lib.core import Policy, Problem, Route, Update, World
 from course_lib.exact import Target
-from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Plug
+from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Plug, slips_of
 from course_lib.grading.exercises.inputs import draws, floats, real
+from course_lib.grading.exercises.slips import FLOOR_IN_LOG, masking_slips, same
 from course_lib.grading.exercises.target import terms
+from course_lib.grading.symptoms import BLOWS_UP, FLOORED
 from course_lib.grading.trial import group_in
 from course_lib.maths import mean_over_tokens
 
@@ -51,16 +55,6 @@ class WholeRowDistill(Route):
         yield Update(self.loss(self._rows(policy)[visited], self._teacher[visited], mask))
 
 
-def over_responses(per_prefix: Tensor, mask: Tensor) -> Tensor:
-    return real(per_prefix, mask).sum(-1).mean()
-
-
-def distilling(term: Function = terms, total: Function = over_responses) -> Function:
-    return lambda student, teacher, mask: total(
-        term(student.log_softmax(-1), teacher.detach().log_softmax(-1)).sum(-1), mask
-    )
-
-
 def rows_of_logits() -> Iterator[Inputs]:
     for student, teacher in [([1, 0], [0, 2]), ([900, 0], [1, 0]), ([1, 0], [900, 0])]:
         logits = {"student_logits": floats([[student]]), "teacher_logits": floats([[teacher]])}
@@ -73,9 +67,37 @@ def rows_of_logits() -> Iterator[Inputs]:
         }
 
 
+def log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1)
+
+
+def distilled(
+    student_logits: Tensor,
+    teacher_logits: Tensor,
+    mask: Tensor,
+    *,
+    student: Function = log_softmax,
+    teacher: Function = log_softmax,
+    frozen: Function = torch.detach,
+    trained: Function = same,
+    term: Function = terms,
+    over_words: Function = torch.sum,
+    masked: Function = real,
+    combined: Function = lambda x, mask: x.sum(-1).mean(),
+) -> Tensor:
+    logp, logq = student(trained(student_logits)), teacher(frozen(teacher_logits))
+    return combined(masked(over_words(term(logp, logq), -1), mask), mask)
+
+
+def along_tokens(logits: Tensor) -> Tensor:
+    return logits.log_softmax(1)
+
+
+ALONG_TOKENS = "runs along the tokens. It should run along the vocabulary."
+slip = slips_of(distilled)
 distill_loss = Exercise(
     "distill_loss",
-    solution=distilling(),
+    solution=distilled,
     cases=rows_of_logits,
     gradient=["student_logits", "teacher_logits"],
     plug=Plug(WholeRowDistill),
@@ -85,51 +107,118 @@ distill_loss = Exercise(
         "Mask it, sum over the tokens and average over the responses. Detach only the teacher.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "kl-reversed",
             "That is KL(teacher ‖ student). It is what `kl_div(student, teacher)` computes, since "
             "that function takes its arguments in the other order.",
-            distilling(lambda logp, logq: terms(logq, logp)),
+            term=lambda logp, logq: terms(logq, logp),
         ),
-        Mistake(
+        slip(
             "teacher-not-detached",
             "The gradient also reaches the teacher. If the two share any weights, the teacher "
             "will move to meet the student.",
-            lambda s, t, mask: over_responses(
-                terms(s.log_softmax(-1), t.log_softmax(-1)).sum(-1), mask
-            ),
+            frozen=same,
         ),
-        Mistake(
+        slip(
+            "wrong-factor-detached",
+            "The gradient reaches the teacher and not the student. It should be the other way "
+            "round.",
+            frozen=same,
+            trained=torch.detach,
+        ),
+        slip(
             "k1-in-loss",
-            "With the probabilities in front detached, this is the average of k1 as a loss, and "
-            "its gradient is zero. In an exact sum they must carry a gradient too.",
-            distilling(lambda logp, logq: logp.exp().detach() * (logp - logq)),
+            "The value is right, but the gradient is zero, as it is for k1 as a loss. In an exact "
+            "sum, the probabilities in front must carry a gradient too.",
+            term=lambda logp, logq: logp.exp().detach() * (logp - logq),
         ),
-        Mistake(
+        slip(
             "logits-not-normalised",
             "A difference of logits is not a difference of log-probabilities. Use `log_softmax`.",
-            lambda s, t, mask: over_responses((s.softmax(-1) * (s - t.detach())).sum(-1), mask),
+            student=same,
+            teacher=same,
+            term=lambda s, t: s.softmax(-1) * (s - t),
         ),
-        Mistake(
-            "padding-counted",
-            "The padding's rows are in the sum.",
-            distilling(total=lambda per_prefix, mask: per_prefix.sum(-1).mean()),
+        slip(
+            "logits-not-normalised",
+            "The teacher's logits are used as if they were log-probabilities. Use `log_softmax`.",
+            teacher=same,
         ),
-        Mistake(
+        slip(
+            "probability-not-log",
+            "The teacher's probabilities stand where their logs should.",
+            teacher=lambda logits: logits.softmax(-1),
+        ),
+        slip(
+            "wrong-axis", f"The softmax {ALONG_TOKENS}", student=along_tokens, teacher=along_tokens
+        ),
+        slip("wrong-axis", f"The student's softmax {ALONG_TOKENS}", student=along_tokens),
+        slip("wrong-axis", f"The teacher's softmax {ALONG_TOKENS}", teacher=along_tokens),
+        slip(
+            "cross-entropy",
+            "That is the cross-entropy. The KL also has the term p log p.",
+            term=lambda logp, logq: -logp.exp() * logq,
+        ),
+        slip(
+            "cross-entropy",
+            "That is the cross-entropy under the teacher. The KL here is Σ p (log p − log q), "
+            "where p is the student.",
+            term=lambda logp, logq: -logq.exp() * logp,
+        ),
+        slip(
+            "weights-left-out",
+            "The log-ratios are added up without the student's probabilities as weights.",
+            term=sub,
+        ),
+        slip(
+            "weighted-by-teacher",
+            "The log-ratios are weighted by the teacher's probabilities. Use the student's.",
+            term=lambda logp, logq: logq.exp() * (logp - logq),
+        ),
+        slip(
+            "mean-over-vocabulary",
+            "The terms are averaged over the vocabulary. The KL is their sum.",
+            over_words=torch.mean,
+        ),
+        *masking_slips(slip, "The padding's rows are in the sum."),
+        slip(
             "mean-not-sum",
             "That is the mean over tokens. A response's KL is the sum of its tokens'.",
-            distilling(total=mean_over_tokens),
+            combined=mean_over_tokens,
+        ),
+        slip(
+            "mean-not-sum",
+            "That is the mean over every column. Sum along a response first.",
+            combined=lambda x, mask: x.mean(),
+        ),
+        slip(
+            "mean-not-sum",
+            "Each response's tokens are averaged. A response's KL is the sum of its tokens'.",
+            combined=lambda x, mask: (x.sum(-1) / mask.sum(-1)).mean(),
+        ),
+        slip(
+            "sum-not-mean",
+            "The responses are summed. Take their mean.",
+            combined=lambda x, mask: x.sum(),
+        ),
+        slip(
+            "wrong-axis",
+            "This sums over the responses and averages over the tokens. It should be the other "
+            "way round.",
+            combined=lambda x, mask: x.sum(0).mean(),
         ),
         Mistake(
             "log-of-softmax-underflow",
-            "A tiny probability rounds to 0 on the way. Stay with logs, from `log_softmax`.",
-            distilling(lambda logp, logq: terms(logp.exp().log(), logq.exp().log())),
-            numerical=True,
+            "It is right on ordinary logits, but gives NaN or ∞ on huge ones, where a probability "
+            "rounds to 0 or an exp overflows. Stay with logs, from `log_softmax`.",
+            partial(distilled, term=lambda p, q: terms(p.exp().log(), q.exp().log())),
+            BLOWS_UP,
         ),
         Mistake(
-            "mean-not-sum",
-            "That is the mean over every column. Sum along a response first.",
-            distilling(total=lambda per_prefix, mask: real(per_prefix, mask).mean()),
+            "floor-inside-log",
+            FLOOR_IN_LOG,
+            partial(distilled, teacher=lambda z: (z.softmax(-1) + 1e-10).log()),
+            FLOORED,
         ),
     ],
 )

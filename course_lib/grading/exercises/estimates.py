@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from math import exp, log
+from operator import mul, truediv
 
+import torch
 from torch import Tensor
 
-from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake
+from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, slips_of
 from course_lib.grading.exercises.inputs import Draw, draws, floats
+from course_lib.grading.exercises.slips import beta_slips, log_total, overflows
 
 WEIGHT = exp(4)
 
@@ -36,7 +39,7 @@ effective_samples = Exercise(
         ),
         Mistake(
             "beta-multiplies",
-            "The reward is divided by β, not multiplied.",
+            "The reward is multiplied by β. It should be divided.",
             lambda: (2 * exp(0.25) + 126) ** 2 / (2 * exp(0.5) + 126),
         ),
         Mistake(
@@ -48,20 +51,12 @@ effective_samples = Exercise(
 )
 
 
-def log_mean_exp(values: Tensor) -> Tensor:
-    return values.logsumexp(-1) - log(values.shape[-1])
-
-
-def estimating(log_z: Function = log_mean_exp, drift_weight: float = 1.0) -> Function:
-    return lambda ref_rewards, rewards, drift, beta: (
-        log_z(ref_rewards / beta) - (rewards / beta - drift_weight * drift).mean(-1)
-    )
-
-
 def two_sets_of_samples() -> Iterator[Inputs]:
     for drawn, reward in [([0, 1], 1), ([499, 500], 499)]:
         samples = {"ref_rewards": floats([drawn]), "rewards": floats([[reward]])}
         yield samples | {"drift": floats([[0.8]]), "beta": 0.5}
+    samples = {"ref_rewards": floats([[499, 500], [0, 1]]), "rewards": floats([[499], [1]])}
+    yield samples | {"drift": floats([[0.8], [0.8]]), "beta": 0.5}
     for draw in draws(2, least=2):
         prompts, count = draw.shape
         ref_rewards = Draw((prompts, count + 2), count).normal()
@@ -69,66 +64,121 @@ def two_sets_of_samples() -> Iterator[Inputs]:
         yield samples | {"beta": draw.choice(0.2, 2.0)}
 
 
+def distance(
+    ref_rewards: Tensor,
+    rewards: Tensor,
+    drift: Tensor,
+    beta: float,
+    *,
+    drawn: Function = lambda ref_rewards, rewards: ref_rewards,
+    exponent: Function = truediv,
+    log_sum: Function = log_total,
+    count: Function = lambda m, n: m,
+    penalty: Function = mul,
+    average: Function = lambda x: x.mean(-1),
+    in_nats: Function = truediv,
+    result: Function = lambda kl, beta: kl,
+) -> Tensor:
+    logs = exponent(drawn(ref_rewards, rewards), beta)
+    log_z = log_sum(logs)[:, 0] - log(count(logs.shape[-1], rewards.shape[-1]))
+    return result(log_z - in_nats(average(rewards - penalty(drift, beta)), beta), beta)
+
+
+slip = slips_of(distance)
 estimated_distance = Exercise(
     "estimated_distance",
-    solution=estimating(),
+    solution=distance,
     cases=two_sets_of_samples,
     hints=[
         "Estimate log Z from the reference's samples alone, and J from the policy's alone.",
         "The log of a mean of exponentials is `logsumexp` less the log of their number.",
-        "J is the mean of reward − β × drift, and the distance is log Z − J/β.",
+        "J is the mean of reward − β × `drift`, and the distance is log Z − J/β.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "sum-not-mean",
             "Z is the mean of the weights. With their sum, more samples would mean more distance.",
-            estimating(lambda values: values.logsumexp(-1)),
+            count=lambda m, n: 1,
         ),
-        Mistake(
+        slip(
             "mean-of-logs",
-            "That is the mean of the weights' logs, which is always too low. log Z is the log of "
-            "their mean.",
-            estimating(lambda values: values.mean(-1)),
+            "That is the mean of the weights' logs, which is too low. log Z is the log of their "
+            "mean.",
+            log_sum=lambda x: x.mean(-1, True),
+            count=lambda m, n: 1,
         ),
-        Mistake(
+        slip(
             "z-from-the-policy",
             "Z is an average under the reference, so it needs the reference's samples.",
-            lambda ref_rewards, rewards, drift, beta: estimating()(rewards, rewards, drift, beta),
+            drawn=lambda ref_rewards, rewards: rewards,
         ),
-        Mistake(
+        slip(
             "penalty-left-out",
-            "J is the reward less β times the drift.",
-            estimating(drift_weight=0),
+            "The KL penalty is missing from J, which is the reward less β × `drift`.",
+            penalty=lambda drift, beta: 0,
         ),
-        Mistake("kl-sign", "In J the drift is subtracted.", estimating(drift_weight=-1)),
-        Mistake(
+        slip(
+            "kl-sign",
+            "β × `drift` is added to J. It should be subtracted.",
+            penalty=lambda drift, beta: -beta * drift,
+        ),
+        slip(
+            "penalty-not-scaled",
+            "In J, `drift` is not multiplied by β.",
+            penalty=lambda drift, beta: drift,
+        ),
+        slip(
             "objective-not-divided",
             "J is in units of reward and log Z is in nats. Divide J by β before you subtract.",
-            lambda ref, r, drift, beta: log_mean_exp(ref / beta) - (r - beta * drift).mean(-1),
+            in_nats=lambda objective, beta: objective,
         ),
-        Mistake(
-            "exp-overflow",
-            "Right on paper, but exp(r/β) overflows. Stay with logs: use `logsumexp`.",
-            estimating(lambda values: values.exp().mean(-1).log()),
-            numerical=True,
+        slip(
+            "objective-added",
+            "J/β is added to log Z. It should be subtracted.",
+            in_nats=lambda objective, beta: -objective / beta,
         ),
-        Mistake(
+        *beta_slips(slip),
+        *overflows(distance),
+        slip(
             "estimate-clamped",
             "A KL cannot be negative, but its estimate can. Cutting it off at 0 adds a bias, and "
             "hides the sign that log Z is too low.",
-            lambda *samples: estimating()(*samples).clamp_min(0),
+            result=lambda kl, beta: kl.clamp_min(0),
         ),
-        Mistake(
+        slip(
+            "estimate-clamped",
+            "A negative estimate is turned positive. That adds a bias, so leave it as it is.",
+            result=lambda kl, beta: kl.abs(),
+        ),
+        slip(
             "gap-not-divided",
             "That is how much J is left to gain. The distance in nats is that gap over β.",
-            lambda ref, r, drift, beta: beta * estimating()(ref, r, drift, beta),
+            result=mul,
         ),
-        Mistake(
+        slip(
             "wrong-sample-count",
             "log Z averages over the reference's m samples, and not the policy's n.",
-            lambda ref, r, drift, beta: (
-                estimating()(ref, r, drift, beta) + log(ref.shape[-1] / r.shape[-1])
-            ),
+            count=lambda m, n: n,
+        ),
+        slip(
+            "log-count-added",
+            "log m is added. The log of a mean is the log of the sum, less log m.",
+            count=lambda m, n: 1 / m,
+        ),
+        slip(
+            "z-across-prompts",
+            "One Z is estimated from all the prompts. Each has its own.",
+            log_sum=lambda x: (log_total(x, (0, 1)) - log(len(x))).expand_as(x),
+        ),
+        slip(
+            "objective-across-prompts",
+            "J is averaged over all the prompts. Each has its own.",
+            average=torch.mean,
+        ),
+        slip(
+            "objective-summed",
+            "J is summed over the policy's samples. Take their mean.",
+            average=lambda x: x.sum(-1),
         ),
     ],
 )

@@ -1,16 +1,20 @@
 """Exercises for chapter 09: rejection sampling, and weighting in its place."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import exp
+from operator import add, sub, truediv
 
 import torch
 from torch import Tensor
 
 from course_lib.core import Route, World
-from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Plug
+from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Plug, slips_of
 from course_lib.grading.exercises.distillation import distill_loss
 from course_lib.grading.exercises.inputs import draws, floats
 from course_lib.grading.exercises.plugs import OneUpdate, Sampled
+from course_lib.grading.exercises.slips import beta_slips, log_total, overflows, same
+from course_lib.grading.symptoms import BLOWS_UP
 from course_lib.routes import Rejection
 
 KEPT = 0.02 + 0.98 * exp(-5)
@@ -47,7 +51,7 @@ proposals_needed = Exercise(
         ),
         Mistake(
             "beta-multiplies",
-            "The reward is divided by β, not multiplied.",
+            "The reward is multiplied by β. It should be divided.",
             lambda: 1000 / (0.02 + 0.98 * exp(-0.2)),
         ),
         Mistake(
@@ -90,6 +94,22 @@ def with_acceptance(answer: Function, *_: object) -> Route:
     return Rejection(acceptance=acceptance, batch_size=512)
 
 
+def accepted(
+    reward: Tensor,
+    ref_logp: Tensor,
+    proposal_logp: Tensor,
+    beta: float,
+    *,
+    exponent: Function = truediv,
+    log_ratio: Function = sub,
+    top: Function = lambda x: x.amax(-1, True),
+    result: Function = torch.exp,
+) -> Tensor:
+    log_weight = log_ratio(ref_logp, proposal_logp) + exponent(reward, beta)
+    return result(log_weight - top(log_weight))
+
+
+slip = slips_of(accepted)
 acceptance_chance = Exercise(
     "acceptance_chance",
     solution=lambda r, ref, q, beta: below_top(ref + r / beta - q),
@@ -102,28 +122,56 @@ acceptance_chance = Exercise(
         "Scale each prompt's row so that its largest chance is exactly 1.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "proposal-ignored",
             "That is right when the proposals come from the reference. From q, it gives "
             "q × exp(r/β), which applies the reward on top of what q has already learned.",
-            lambda r, ref, q, beta: below_top(r / beta),
+            log_ratio=lambda ref, q: 0,
         ),
-        Mistake(
+        slip(
+            "proposal-ignored",
+            "The chances are in proportion to π* itself. A response must be drawn from q first, "
+            "so divide by q.",
+            log_ratio=lambda ref, q: ref,
+        ),
+        slip(
+            "reference-left-out",
+            "π_ref is missing. π* is in proportion to π_ref × exp(r/β).",
+            log_ratio=lambda ref, q: -q,
+        ),
+        slip(
             "ratio-upside-down",
             "A response that q proposes too often should be kept less often, so q divides.",
-            lambda r, ref, q, beta: below_top(q + r / beta - ref),
+            log_ratio=lambda ref, q: q - ref,
         ),
-        Mistake(
+        slip(
+            "proposal-multiplies",
+            "The weight is multiplied by q. A response that q proposes too often should be kept "
+            "less often.",
+            log_ratio=add,
+        ),
+        slip(
             "top-taken-across-prompts",
             "One maximum serves all the prompts. The samples are still exact, but a prompt with "
             "low rewards throws away far more than it need.",
-            lambda r, ref, q, beta: below_top((ref + r / beta - q).flatten()).view_as(r),
+            top=torch.max,
         ),
-        Mistake(
+        slip(
+            "wrong-axis",
+            "The maximum is taken across the prompts. It should be taken over each prompt's "
+            "responses.",
+            top=lambda x: x.amax(0, True),
+        ),
+        slip(
+            "maximum-broadcast-across",
+            "The maximum has shape (prompt), so it lines up with the response axis. Keep its axis.",
+            top=lambda x: x.amax(-1),
+        ),
+        slip(
             "chances-sum-to-one",
             "These add up to 1, but they are separate coin tosses. Scale the largest to 1, and "
             "far more is kept.",
-            lambda r, ref, q, beta: (ref + r / beta - q).softmax(-1),
+            top=log_total,
         ),
         Mistake(
             "scaled-by-top-reward",
@@ -131,38 +179,52 @@ acceptance_chance = Exercise(
             lambda r, ref, q, beta: below_top(r / beta) * (ref - q).exp(),
         ),
         Mistake(
-            "beta-multiplies",
-            "The reward is divided by β, not multiplied.",
-            lambda r, ref, q, beta: below_top(ref + r * beta - q),
+            "scaled-by-top-reward",
+            "The weights are scaled by the largest reward and then cut off at 1. The largest "
+            "reward no longer marks the largest weight.",
+            lambda r, ref, q, beta: (below_top(r / beta) * (ref - q).exp()).clamp_max(1),
         ),
+        *beta_slips(slip),
         Mistake(
             "exp-overflow",
-            "Right on paper, but exp(r/β) overflows. Subtract the largest log before the exp.",
+            "Right on paper, but where r/β is huge it gives NaN or ∞. Subtract the largest log "
+            "before the exp.",
             lambda r, ref, q, b: (ref + r / b - q).exp() / (ref + r / b - q).exp().amax(-1, True),
-            numerical=True,
+            BLOWS_UP,
         ),
-        Mistake(
+        slip(
             "chances-cut-off",
             "Cutting the chances off at 1 changes their proportions, so the kept responses no "
             "longer follow π*. Scale them all instead.",
-            lambda r, ref, q, beta: (ref + r / beta - q).exp().clamp_max(1),
+            top=torch.zeros_like,
+            result=lambda x: x.exp().clamp_max(1),
         ),
         Mistake(
-            "log-not-probability",
-            "These are the logs of the chances.",
-            lambda r, ref, q, beta: below_top(ref + r / beta - q).log(),
+            "chances-cut-off",
+            "That is π*/q, cut off at 1. Cutting changes the proportions, so the kept responses "
+            "no longer follow π*. Scale them all instead.",
+            lambda r, ref, q, beta: ((ref + r / beta).log_softmax(-1) - q).exp().clamp_max(1),
+        ),
+        slip(
+            "not-scaled",
+            "These are the weights, and they can exceed 1. Scale each prompt's largest to 1.",
+            top=torch.zeros_like,
+        ),
+        slip("log-not-probability", "These are the logs of the chances.", result=same),
+        Mistake(
+            "bounded-apart",
+            "The reward's factor and the ratio are each scaled to 1 apart. The samples are exact, "
+            "but fewer are kept than could be. Scale their product.",
+            lambda r, ref, q, beta: below_top(r / beta) * below_top(ref - q),
         ),
     ],
 )
 
 
-def imitated(logp: Tensor, weights: Tensor) -> Tensor:
-    return -(weights * logp).sum(-1).mean()
-
-
 def rewarded_samples() -> Iterator[Inputs]:
     yield {"logp": floats([[-1, -2]]), "reward": floats([[0, 1]]), "beta": 0.5}
     yield {"logp": floats([[-1, -2]]), "reward": floats([[500, 499]]), "beta": 0.5}
+    yield {"logp": floats([[-1, -2]] * 2), "reward": floats([[500, 499], [0, 1]]), "beta": 0.5}
     for draw in draws(2, least=2):
         yield {"logp": draw.token_logp(), "reward": draw.normal(), "beta": draw.choice(0.3, 2.0)}
 
@@ -174,10 +236,25 @@ def with_weights(answer: Function, world: World, _: float) -> Route:
     return OneUpdate(loss, group=512, from_reference=True)
 
 
+def imitated(
+    logp: Tensor,
+    reward: Tensor,
+    beta: float,
+    *,
+    exponent: Function = truediv,
+    log_sum: Function = log_total,
+    weight: Function = torch.exp,
+    combined: Function = lambda x: x.sum(-1).mean(),
+) -> Tensor:
+    logs = exponent(reward, beta)
+    return -combined(weight(logs - log_sum(logs)) * logp)
+
+
+slip = slips_of(imitated)
 weighted_imitation_loss = Exercise(
     "weighted_imitation_loss",
-    solution=lambda logp, r, beta: imitated(logp, (r / beta).softmax(-1)),
-    planted=lambda logp, r, beta: imitated(logp, (r / beta).softmax(0)),
+    solution=imitated,
+    planted=partial(imitated, log_sum=partial(log_total, axis=0)),
     cases=rewarded_samples,
     gradient=["logp"],
     plug=Plug(with_weights),
@@ -186,22 +263,41 @@ weighted_imitation_loss = Exercise(
         "The weights stand for π*, which adds up to 1 over the responses to one prompt.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "normalised-across-prompts",
             "The weights now add up to 1 over the whole batch, so the easy prompts get nearly "
             "all of them. Each prompt has its own Z.",
-            lambda logp, r, beta: imitated(logp, (r / beta).flatten().softmax(0).view_as(r)),
+            log_sum=partial(log_total, axis=(0, 1)),
         ),
-        Mistake(
+        slip(
             "not-normalised",
             "Without Z the weights are far larger on easy prompts, and can overflow.",
-            lambda logp, r, beta: imitated(logp, (r / beta).exp()),
+            log_sum=torch.zeros_like,
         ),
-        Mistake(
-            "exp-overflow",
-            "Right on paper, but exp(r/β) overflows. `softmax` subtracts the largest first.",
-            lambda logp, r, b: imitated(logp, (r / b).exp() / (r / b).exp().sum(-1, True)),
-            numerical=True,
+        slip(
+            "not-normalised",
+            "Each prompt's largest weight is 1. They should add up to 1.",
+            log_sum=lambda x: x.amax(-1, True),
+        ),
+        *overflows(imitated),
+        *beta_slips(slip),
+        slip(
+            "log-as-weight",
+            "The weights are log-probabilities. Use `softmax`, and not `log_softmax`.",
+            weight=same,
+        ),
+        slip(
+            "averaged-twice",
+            "The weights already add up to 1, and the result is divided by the group's size as "
+            "well. Sum within a group.",
+            combined=torch.mean,
+        ),
+        slip("sum-not-mean", "The prompts are summed. Take their mean.", combined=torch.sum),
+        slip(
+            "wrong-axis",
+            "The total is divided by the group's size, where it should be divided by the number "
+            "of prompts.",
+            combined=lambda x: x.sum(0).mean(),
         ),
     ],
 )

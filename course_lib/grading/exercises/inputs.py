@@ -1,6 +1,8 @@
 """Inputs for the checks, and what several solutions share. Random inputs repeat on every call."""
 
+import contextlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from course_lib.maths.tokens import without_padding as real
 
-__all__ = ["Draw", "draws", "floats", "floats32", "picked", "real"]
+__all__ = ["Draw", "draws", "floats", "floats32", "picked", "real", "redrawn"]
 
 # Small ones make a failure easy to read. Equal axes let a wrong broadcast run, and so be named.
 # Unequal ones keep work along the wrong axis from passing.
@@ -26,6 +28,7 @@ SHAPES = (
     (4, 2, 7),
 )
 Choice = TypeVar("Choice")
+_ROUND = ContextVar("round", default=0)
 
 
 def floats(values: Any) -> Tensor:
@@ -41,14 +44,25 @@ def picked(table: Tensor, tokens: Tensor) -> Tensor:
     return table.gather(-1, tokens[..., None])[..., 0]
 
 
+@contextlib.contextmanager
+def redrawn(round_: int) -> Iterator[None]:
+    """Inside this, every exercise's cases have other random numbers. Round 0 is the usual one."""
+    token = _ROUND.set(round_)
+    try:
+        yield
+    finally:
+        _ROUND.reset(token)
+
+
 class Draw:
-    def __init__(self, shape: tuple[int, ...], seed: int) -> None:
-        self.shape = shape
-        self._generator = torch.Generator().manual_seed(seed)
+    def __init__(self, shape: tuple[int, ...], seed: int, scale: int = 1) -> None:
+        self.shape, self._scale = shape, scale
+        self._generator = torch.Generator().manual_seed(seed + 1000 * _ROUND.get())
 
     def normal(self, *more_axes: int) -> Tensor:
         size = (*self.shape, *more_axes)
-        return torch.randn(size, generator=self._generator, dtype=torch.float64).round(decimals=2)
+        drawn = torch.randn(size, generator=self._generator, dtype=torch.float64)
+        return (self._scale * drawn).round(decimals=2)
 
     def per_row(self) -> Tensor:
         """One number for each row along the last axis."""
@@ -74,7 +88,12 @@ class Draw:
         return (torch.arange(longest) < self.integers(1, longest + 1)[..., :1]).double()
 
 
-def draws(axes: int, least: int = 1) -> Iterator[Draw]:
-    """With two axes or three, of which the second has at least `least` entries."""
+def draws(axes: int, least: int = 1, wide: bool = False) -> Iterator[Draw]:
+    """With two axes or three, of which the second has at least `least` entries.
+
+    If `wide`, one more has large numbers, to expose a clamp that the exercise did not ask for.
+    """
     shapes = dict.fromkeys(shape[:axes] for shape in SHAPES if shape[1] >= least)
-    return (Draw(shape, seed) for seed, shape in enumerate(shapes))
+    yield from (Draw(shape, seed) for seed, shape in enumerate(shapes))
+    if wide:
+        yield Draw((3, 4, 3)[:axes], len(shapes), scale=12)

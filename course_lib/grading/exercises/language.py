@@ -1,13 +1,23 @@
 """Exercises for chapter 01."""
 
 from collections.abc import Iterator
-from math import inf
+from functools import partial
+from math import inf, nan
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from course_lib.grading.exercise import Exercise, Inputs, Mistake
+from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Symptom, slips_of
 from course_lib.grading.exercises.inputs import draws, floats, picked, real
+from course_lib.grading.exercises.slips import (
+    FLOOR_IN_LOG,
+    log_total,
+    masking_slips,
+    overflows,
+    same,
+)
+from course_lib.grading.symptoms import FLOORED, OVERFLOW, UNDERFLOW, always, blows_up, is_finite
 
 FIRST, SECOND, THEN_END = 4.5 / 6.5, 3.5 / 6, 3.5 / 5
 
@@ -51,11 +61,27 @@ fitted_probability = Exercise(
 def logits_and_tokens() -> Iterator[Inputs]:
     yield {"logits": floats([[[[2, 1, 0]]]]), "tokens": torch.tensor([[[1]]])}
     yield {"logits": floats([[[[2, 1, 0], [0, 3, 1]]]]), "tokens": torch.tensor([[[0, 2]]])}
-    yield {"logits": floats([[[[900, 0]]]]), "tokens": torch.tensor([[[1]]])}
+    for logits, token in [([900, 0], 1), ([900, 0], 0), ([-900, -901], 1)]:
+        yield {"logits": floats([[[logits]]]), "tokens": torch.tensor([[[token]]])}
+    yield {"logits": floats([[[[900, 899], [0, 1]]]]), "tokens": torch.tensor([[[0, 1]]])}
     for draw in draws(3):
         yield {"logits": draw.normal(6), "tokens": draw.integers(0, 6)}
 
 
+def looked_up(
+    logits: Tensor,
+    tokens: Tensor,
+    *,
+    scores: Function = same,
+    log_sum: Function = log_total,
+    scale: Function = same,
+    pick: Function = picked,
+    result: Function = same,
+) -> Tensor:
+    return result(pick(scale(scores(logits) - log_sum(scores(logits))), tokens))
+
+
+slip = slips_of(looked_up)
 token_logp = Exercise(
     "token_logp",
     solution=lambda logits, tokens: picked(logits.log_softmax(-1), tokens),
@@ -67,33 +93,85 @@ token_logp = Exercise(
         "`tokens[..., None]` adds the axis, and `.squeeze(-1)` takes it off again.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "logits-not-normalised",
             "These are the raw logits. They become log-probabilities only after a log-softmax.",
-            picked,
+            log_sum=torch.zeros_like,
         ),
-        Mistake(
+        slip(
             "probability-not-log",
             "These are probabilities, and their logs are wanted.",
-            lambda logits, tokens: picked(logits.softmax(-1), tokens),
+            scale=torch.exp,
         ),
-        Mistake(
+        slip(
             "softmax-over-positions",
             "The softmax runs along the token axis. The choice is among the vocabulary, the last.",
-            lambda logits, tokens: picked(logits.log_softmax(-2), tokens),
+            log_sum=partial(log_total, axis=-2),
+        ),
+        *(
+            slip(
+                "wrong-axis",
+                f"The softmax runs {where}. It should run along the vocabulary.",
+                log_sum=partial(log_total, axis=axes),
+            )
+            for axes, where in [
+                ((0,), "across the prompts"),
+                ((1,), "across the group"),
+                ((0, 1, 2, 3), "over the whole batch"),
+            ]
+        ),
+        slip(
+            "softmax-twice",
+            "The softmax is applied twice. `log_softmax` takes the raw logits.",
+            scores=lambda logits: logits.softmax(-1),
+        ),
+        slip(
+            "normaliser-detached",
+            "No gradient flows through the softmax's denominator, so only the chosen token's "
+            "logit gets one.",
+            log_sum=lambda logits: log_total(logits).detach(),
+        ),
+        slip(
+            "maximum-as-normaliser",
+            "Only the largest logit is subtracted. The log of the sum of the exponentials must be.",
+            log_sum=lambda logits: logits.amax(-1, True),
+        ),
+        slip(
+            "tokens-shifted",
+            "The tokens are shifted by one position. Here the logits are already lined up with "
+            "them.",
+            pick=lambda logp, tokens: picked(logp[:, :, :-1], tokens[:, :, 1:]),
+        ),
+        slip(
+            "tokens-ignored",
+            "That is the likeliest token's log-probability, and not the written one's.",
+            pick=lambda logp, tokens: logp.amax(-1),
+        ),
+        slip(
+            "tokens-summed",
+            "That is the sum over a response. Return each token's own.",
+            result=lambda logp: logp.sum(-1),
+        ),
+        slip(
+            "squeezed-every-axis",
+            "The prompt, group and token axes vanish when they have length 1, as with a bare "
+            "`.squeeze()`. Name the axis: `.squeeze(-1)`.",
+            result=torch.squeeze,
         ),
         Mistake(
             "log-of-softmax-underflow",
-            "Right on paper, but the softmax rounds a tiny probability to 0 before the log sees "
-            "it. `log_softmax` does both at once.",
+            "Right on paper, but a tiny probability rounds to 0 before the log sees it. "
+            "`log_softmax` does both steps at once.",
             lambda logits, tokens: picked(logits.softmax(-1).log(), tokens),
+            UNDERFLOW,
         ),
         Mistake(
-            "squeezed-every-axis",
-            "A bare `.squeeze()` also removes the prompt and group axes when they have length 1. "
-            "Name the axis: `.squeeze(-1)`.",
-            lambda logits, tokens: picked(logits.log_softmax(-1), tokens).squeeze(),
+            "floor-inside-log",
+            FLOOR_IN_LOG,
+            partial(looked_up, scale=lambda logp: (logp.exp() + 1e-10).log()),
+            FLOORED,
         ),
+        *overflows(looked_up, symptom=OVERFLOW),
     ],
 )
 
@@ -101,11 +179,26 @@ token_logp = Exercise(
 def padded_logp() -> Iterator[Inputs]:
     yield {"logp": floats([[[-1, -2]]]), "mask": floats([[[1, 1]]])}
     yield {"logp": floats([[[-1, -2, -4]]]), "mask": floats([[[1, 1, 0]]])}
-    yield {"logp": floats([[[-1, -inf]]]), "mask": floats([[[1, 0]]])}
-    for draw in draws(3):
+    for padding in (-inf, inf, nan):
+        yield {"logp": floats([[[-1, padding]]]), "mask": floats([[[1, 0]]])}
+    yield {"logp": floats([[[-200, 7]]]), "mask": floats([[[1, 0]]])}
+    for draw in draws(3, wide=True):
         yield {"logp": draw.token_logp(), "mask": draw.mask()}
 
 
+def chained(
+    logp: Tensor,
+    mask: Tensor,
+    *,
+    term: Function = same,
+    masked: Function = real,
+    combined: Function = lambda x, mask: x.sum(-1),
+    result: Function = same,
+) -> Tensor:
+    return result(combined(masked(term(logp), mask), mask))
+
+
+slip = slips_of(chained)
 response_logp = Exercise(
     "response_logp",
     solution=lambda logp, mask: real(logp, mask).sum(-1),
@@ -117,38 +210,61 @@ response_logp = Exercise(
         "`torch.where(condition, a, b)` chooses between values without doing arithmetic on them.",
     ],
     mistakes=[
-        Mistake(
-            "padding-counted",
+        *masking_slips(
+            slip,
             "The padding is in the sum, so a response's probability would depend on the longest "
             "response in its batch.",
-            lambda logp, mask: logp.sum(-1),
         ),
         Mistake(
             "mask-times-infinity",
-            "Multiplying by the mask works until the padding holds −∞, since 0 × ∞ is NaN. "
-            "Replace the padding instead of multiplying it.",
+            "A finite number on the padding is left out, but ∞ or NaN there spoils the result. "
+            "Multiplying by the mask does not remove it, since 0 × ∞ is NaN. Replace the padding "
+            "instead.",
             lambda logp, mask: (logp * mask).sum(-1),
+            Symptom(lambda case: not is_finite(case), always(blows_up)),
         ),
-        Mistake(
+        slip(
             "mean-not-sum",
             "That is the mean over tokens. Probabilities multiply, so their logs add.",
-            lambda logp, mask: real(logp, mask).sum(-1) / mask.sum(-1),
+            combined=lambda x, mask: x.sum(-1) / mask.sum(-1),
         ),
-        Mistake(
+        slip(
+            "mean-not-sum",
+            "That is the mean over the columns. Probabilities multiply, so their logs add.",
+            combined=lambda x, mask: x.mean(-1),
+        ),
+        slip(
             "summed-over-group",
             "The sum runs across the responses of a group. It should run along the last axis.",
-            lambda logp, mask: real(logp, mask).sum(1),
+            combined=lambda x, mask: x.sum(1),
+        ),
+        slip(
+            "wrong-axis",
+            "The sum runs across the prompts. It should run along the last axis.",
+            combined=lambda x, mask: x.sum(0),
+        ),
+        slip(
+            "probability-not-log",
+            "That is the response's probability, and its log is wanted.",
+            result=torch.exp,
+        ),
+        slip(
+            "probabilities-added",
+            "The tokens' probabilities are added. It is their logs that add.",
+            term=torch.exp,
+        ),
+        slip(
+            "logs-multiplied",
+            "The logs are multiplied. Probabilities multiply, so their logs add.",
+            combined=lambda x, mask: x.where(mask > 0, 1).prod(-1),
+        ),
+        slip(
+            "end-token-dropped",
+            "Each response's last real token is left out of the sum.",
+            masked=lambda x, mask: real(x, pad(mask[..., 1:], (0, 1))),
         ),
     ],
 )
-
-
-def ends_so_far(tokens: Tensor, end: int) -> Tensor:
-    return (tokens == end).cumsum(-1)
-
-
-def up_to_first_end(tokens: Tensor, end: int) -> Tensor:
-    return ends_so_far(tokens, end) - (tokens == end).long() == 0
 
 
 def padded_tokens() -> Iterator[Inputs]:
@@ -158,6 +274,19 @@ def padded_tokens() -> Iterator[Inputs]:
         yield {"tokens": torch.where(draw.mask() > 0, draw.integers(0, 4), 4), "end": 4}
 
 
+def up_to_first_end(
+    tokens: Tensor,
+    end: int,
+    *,
+    is_end: Function = torch.eq,
+    axis: int = -1,
+    result: Function = same,
+) -> Tensor:
+    ends = is_end(tokens, end).long()
+    return result(ends.cumsum(axis) - ends == 0)
+
+
+slip = slips_of(up_to_first_end)
 response_mask = Exercise(
     "response_mask",
     solution=up_to_first_end,
@@ -176,16 +305,58 @@ response_mask = Exercise(
         ),
         Mistake(
             "unfinished-response-lost",
-            "A response that was cut off has no end token, and all its tokens are real. `argmax` "
-            "gives 0 when it finds nothing.",
+            "A response that was cut off has no end token, and all its tokens are real. Here only "
+            "its first is kept, as when `argmax` finds nothing and gives 0.",
             lambda tokens, end: (
                 torch.arange(tokens.shape[-1]) <= (tokens == end).long().argmax(-1, keepdim=True)
             ),
         ),
         Mistake(
+            "unfinished-response-lost",
+            "A response that was cut off has no end token, and all its tokens are real. Here none "
+            "is kept.",
+            lambda tokens, end: up_to_first_end(tokens, end) & (tokens == end).any(-1, True),
+        ),
+        slip(
             "end-assumed-zero",
             "The end token is not always 0. Use the argument `end`.",
-            lambda tokens, end: up_to_first_end(tokens, 0),
+            is_end=lambda tokens, end: tokens == 0,
+        ),
+        slip(
+            "mask-inverted",
+            "This marks the padding. The real tokens should get 1.",
+            result=torch.logical_not,
+        ),
+        slip(
+            "off-by-one",
+            "The mask runs one token too far: the first padding after the end token counts as "
+            "real.",
+            result=lambda mask: pad(mask[..., :-1], (1, 0), value=True),
+        ),
+        *(
+            slip(
+                "wrong-axis",
+                f"The end tokens are counted across the {name}, and not along each response.",
+                axis=axis,
+            )
+            for axis, name in enumerate(["prompts", "group"])
+        ),
+        Mistake(
+            "roll-wraps-round",
+            "The first token is marked as padding whenever the last column holds an end token. "
+            "`roll` brings the last column round to the front.",
+            lambda tokens, end: (tokens != end).roll(1, -1),
+        ),
+        Mistake(
+            "only-end-token-kept",
+            "Only the first end token is marked. The tokens before it are real too.",
+            lambda tokens, end: up_to_first_end(tokens, end) & (tokens == end),
+        ),
+        Mistake(
+            "unfinished-response-lost",
+            "The end token is still dropped, and a response that was cut off now loses all its "
+            "tokens.",
+            lambda tokens, end: (tokens != end) & (tokens == end).any(-1, True),
         ),
     ],
 )

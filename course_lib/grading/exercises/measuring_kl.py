@@ -1,15 +1,27 @@
 """Exercises for chapter 05."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from math import log
+from operator import sub
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Probe
+from course_lib.grading.exercise import (
+    BrokenRuleError,
+    Exercise,
+    Function,
+    Inputs,
+    Mistake,
+    Probe,
+    Symptom,
+    slips_of,
+)
 from course_lib.grading.exercises.inputs import Draw, draws, floats, floats32
 from course_lib.grading.exercises.plugs import Sampled, as_loss
+from course_lib.grading.symptoms import Miss, always, falls_short, has_nan_gradient, is_extreme
 from course_lib.maths import k1, k2, k3, leave_one_out
 
 k3_slope = Exercise(
@@ -50,9 +62,9 @@ def plain_k3(drift: Tensor) -> Tensor:
 def drifting() -> Iterator[Inputs]:
     for logp, ref_logp in [(-1, -2), (-2, -1), (-1, -1), (-4.5, -1), (-1, -9), (-1, -14)]:
         yield {"logp": floats([logp]), "ref_logp": floats([ref_logp]), "cap": 10.0}
-    for logp, ref_logp, cap in [(-1, -17, 20.0), (-4.5, -1, 50.0), (-4, -1, 1.0), (0, -50, 100.0)]:
+    for logp, ref_logp, cap in [(-1, -17, 20.0), (-4.5, -1, 50.0), (-4, -1, 1.0), (0, -95, 100.0)]:
         yield {"logp": floats([logp]), "ref_logp": floats([ref_logp]), "cap": cap}
-    for logp, ref_logp in [(-100, 0), (0, -100), (-1000, 0)]:
+    for logp, ref_logp in [(-100, 0), (0, -100), (-1000, 0), (-(10**9), 0), (0, -(10**9))]:
         yield {"logp": floats32([logp]), "ref_logp": floats32([ref_logp]), "cap": 10.0}
     yield {"logp": floats32([-100]), "ref_logp": floats32([0]), "cap": 100.0}
     for draw in draws(3, least=2):
@@ -63,22 +75,45 @@ def ratio(logp: Tensor) -> Tensor:
     return (logp - logp.detach()).exp()
 
 
-def with_fine(sampled: Sampled, fine: Tensor) -> Tensor:
+def with_penalty(sampled: Sampled, penalty: Tensor) -> Tensor:
     gain = leave_one_out(sampled.reward) * sampled.logp.sum(-1)
-    return (sampled.beta * fine - gain).mean()
+    return (sampled.beta * penalty - gain).mean()
 
 
-def with_k3_fine(answer: Function, sampled: Sampled) -> Tensor:
+def with_k3_penalty(answer: Function, sampled: Sampled) -> Tensor:
     logp = sampled.logp.sum(-1)
-    return with_fine(sampled, ratio(logp) * answer(logp, sampled.ref_logp.sum(-1), 50.0))
+    return with_penalty(sampled, ratio(logp) * answer(logp, sampled.ref_logp.sum(-1), 50.0))
 
 
+def capped(
+    logp: Tensor,
+    ref_logp: Tensor,
+    cap: float,
+    *,
+    log_ratio: Function = sub,
+    limited: Function = lambda x, cap: x,
+    estimate: Function = k3,
+    at_most: Function = torch.clamp_max,
+) -> Tensor:
+    return at_most(estimate(limited(log_ratio(logp, ref_logp), cap)), cap)
+
+
+def is_far(case: Inputs) -> bool:
+    return bool((case["logp"] - case["ref_logp"]).abs().max() >= 8)
+
+
+def stops_below_cap(miss: Miss) -> bool:
+    expected = miss.expected.value
+    return falls_short(miss) and expected is not None and bool(expected.max() <= miss.case["cap"])
+
+
+slip = slips_of(capped)
 capped_k3 = Exercise(
     "capped_k3",
     solution=lambda logp, ref_logp, cap: k3(logp - ref_logp, cap),
     cases=drifting,
     gradient=["logp"],
-    plug=as_loss(with_k3_fine),
+    plug=as_loss(with_k3_penalty),
     hints=[
         "Start with k3 of ℓ = logp − ref_logp and `.clamp(max=cap)`, and read what the check says.",
         "Going backwards, the clamp passes on a gradient of 0, and the exp multiplies it by its "
@@ -87,56 +122,84 @@ capped_k3 = Exercise(
         "already far above any cap.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "log-ratio-upside-down",
             "The exponent is −ℓ, so that the ratio is π_ref/π and averages 1. With exp(ℓ) − 1 − ℓ "
             "the average is no longer the KL.",
-            lambda logp, ref_logp, cap: k3(ref_logp - logp, cap),
+            log_ratio=lambda logp, ref_logp: ref_logp - logp,
         ),
-        Mistake(
-            "cap-left-out",
-            "The result can exceed `cap`.",
-            lambda logp, ref_logp, cap: plain_k3(logp - ref_logp),
-        ),
-        Mistake(
+        slip("cap-left-out", "The result can exceed `cap`.", at_most=lambda value, cap: value),
+        slip(
             "log-ratio-capped",
             "`cap` limits ℓ here, and it should limit k3 itself.",
-            lambda logp, ref_logp, cap: plain_k3((logp - ref_logp).clamp(-cap, cap)),
+            limited=lambda x, cap: x.clamp(-cap, cap),
+            at_most=lambda value, cap: value,
         ),
-        Mistake(
+        slip(
             "log-ratio-capped",
             "ℓ is limited to ±cap, and that also bites where k3 is still below the cap.",
-            lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp(-cap, cap), cap),
+            limited=lambda x, cap: x.clamp(-cap, cap),
         ),
-        Mistake(
+        slip(
             "minus-one-left-out",
             "k3 should be 0 where the two policies agree. The −1 is missing.",
-            lambda logp, ref_logp, cap: (k3(logp - ref_logp) + 1).clamp_max(cap),
+            estimate=lambda x: k3(x) + 1,
         ),
         Mistake(
             "k3-exp-overflow",
-            "The exp overflows before the cap is applied. The cap repairs the value, but the "
-            "gradient is 0 × ∞, which is NaN. Limit what goes into the exp.",
-            lambda logp, ref_logp, cap: plain_k3(logp - ref_logp).clamp_max(cap),
-            numerical=True,
+            "The value is right, but on an extreme input the gradient is not finite. If the exp "
+            "overflows before the cap is applied, the gradient is 0 × ∞, which is NaN. Limit what "
+            "goes into the exp.",
+            partial(capped, estimate=plain_k3),
+            Symptom(is_extreme, always(has_nan_gradient)),
         ),
         Mistake(
             "log-ratio-capped",
-            "ℓ is limited from above too. On that side k3 grows only like ℓ, and is cut off while "
-            "still below the cap.",
+            "Where ℓ is far from 0, the result stops short of both k3 and the cap, as when ℓ is "
+            "limited too tightly. For a positive ℓ, k3 grows only like ℓ, and needs no limit.",
             lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp(-20, 20), cap),
+            Symptom(is_far, always(stops_below_cap)),
         ),
-        Mistake(
+        slip(
             "log-ratio-capped",
             "The limit on ℓ is tied to `cap`. That bites too early for a small cap, and too late "
             "for a large one. A fixed limit will do.",
-            lambda logp, ref_logp, cap: plain_k3((logp - ref_logp).clamp_min(-cap)).clamp_max(cap),
+            limited=lambda x, cap: x.clamp_min(-cap),
+            estimate=plain_k3,
         ),
-        Mistake(
+        slip(
             "log-ratio-capped",
             "That limits exp(−ℓ) to the cap, but k3 is smaller than exp(−ℓ), and so stops short "
             "of it.",
-            lambda logp, ref_logp, cap: k3((logp - ref_logp).clamp_min(-log(cap)), cap),
+            limited=lambda x, cap: x.clamp_min(-log(cap)),
+        ),
+        slip(
+            "linear-term-sign",
+            "That is exp(−ℓ) − 1 − ℓ, which can be negative. The last term is +ℓ.",
+            estimate=lambda x: k3(x) - 2 * x,
+        ),
+        slip(
+            "exponent-sign",
+            "That is exp(ℓ) − 1 + ℓ. The exponent is −ℓ.",
+            estimate=lambda x: k3(-x) + 2 * x,
+        ),
+        slip(
+            "linear-term-left-out",
+            "That is exp(−ℓ) − 1. The term +ℓ is missing.",
+            estimate=lambda x: k3(x) - x,
+        ),
+        slip("k1-not-k3", "That is k1, the log-ratio itself.", estimate=k1),
+        slip("k2-not-k3", "That is k2, ℓ²/2.", estimate=k2),
+        slip(
+            "cap-as-floor",
+            "This takes the larger of k3 and `cap`. The smaller is wanted.",
+            at_most=torch.clamp_min,
+        ),
+        slip(
+            "gradient-past-cap",
+            "The value is capped, but the gradient is still that of the uncapped k3. Above the "
+            "cap it should be 0.",
+            at_most=lambda value, cap: value.detach().clamp_max(cap) + (value - value.detach()),
         ),
     ],
 )
@@ -150,6 +213,20 @@ def every_response(logits: Tensor) -> Tensor:
     return torch.stack([logp[0, :, None].expand_as(logp[1:]), logp[1:]], -1)
 
 
+def _ignores_other_responses(answer: Function, logp: Tensor, ref_logp: Tensor) -> bool:
+    seen = []
+    for factor in (1.0, 1.0, 1.5):
+        changed = logp.detach() * factor
+        changed[0, 0] = logp.detach()[0, 0]
+        term = answer(changed.requires_grad_(), ref_logp)[0, 0]
+        slope = torch.zeros_like(changed)
+        if term.requires_grad:
+            (slope,) = torch.autograd.grad(term, changed, materialize_grads=True)
+        seen.append(torch.cat([term.detach().double().reshape(1), slope.flatten()]))
+    repeats, ignores = (torch.allclose(seen[0], x, atol=1e-6, equal_nan=True) for x in seen[1:])
+    return ignores or not repeats  # a random term changes by itself
+
+
 def on_average(answer: Function) -> Function:
     def average(logits: Tensor, ref_logits: Tensor) -> Any:
         logp = every_response(logits)
@@ -157,9 +234,15 @@ def on_average(answer: Function) -> Function:
         if not isinstance(terms, Tensor):
             return terms
         if terms.shape != logp.shape[:-1]:
-            raise ValueError(
+            raise BrokenRuleError(
                 f"`logp` has the shape {tuple(logp.shape)}, and the result {tuple(terms.shape)}. "
                 "Return one number for each response."
+            )
+        if not _ignores_other_responses(answer, logp, every_response(ref_logits)):
+            raise BrokenRuleError(
+                "A response's term, or its gradient, changes when only the other responses do. It "
+                "may depend only on its own response.",
+                "depends-on-other-responses",
             )
         return (logp.detach().sum(-1).exp() * terms).sum()
 
@@ -173,17 +256,35 @@ def small_languages() -> Iterator[Inputs]:
         yield {"logits": spread * draw.normal(), "ref_logits": draw.normal()}
 
 
-def per_response(term: Callable[[Tensor, Tensor], Tensor]) -> Function:
-    return lambda logp, ref_logp: term(logp.sum(-1), (logp - ref_logp).sum(-1))
+def per_response(term: Function, logp: Tensor, log_ratio: Tensor) -> Tensor:
+    return term(logp.sum(-1), log_ratio.sum(-1))
 
 
-def per_token(term: Callable[[Tensor, Tensor], Tensor]) -> Function:
-    return lambda logp, ref_logp: term(logp, logp - ref_logp).sum(-1)
+def per_token(term: Function, logp: Tensor, log_ratio: Tensor) -> Tensor:
+    return term(logp, log_ratio).sum(-1)
 
 
+def kl_estimate(
+    logp: Tensor,
+    ref_logp: Tensor,
+    *,
+    log_ratio: Function = sub,
+    term: Function = lambda logp, x: ratio(logp) * x,
+    applied: Function = per_response,
+) -> Tensor:
+    return applied(term, logp, log_ratio(logp, ref_logp))
+
+
+K3_AS_LOSS = (
+    "The value is right, but the gradient is that of k3 as a loss, which misses the "
+    "effect on which samples are drawn. For one token it is the gradient of the forward "
+    "KL, KL(π_ref ‖ π)."
+)
+K2_VALUE = "The value is k2's. That is a biased estimate, so the logged number would not be the KL."
+slip = slips_of(kl_estimate)
 kl_loss = Exercise(
     "kl_loss",
-    solution=per_response(lambda logp, drift: ratio(logp) * k3(drift)),
+    solution=partial(kl_estimate, term=lambda logp, x: ratio(logp) * k3(x)),
     cases=small_languages,
     gradient=["logits"],
     probe=Probe(
@@ -191,7 +292,7 @@ kl_loss = Exercise(
         "Your function was averaged exactly over every response of a small language. The first "
         "row of its logits is for the first token, and any others for the second.",
     ),
-    plug=as_loss(lambda f, sampled: with_fine(sampled, f(sampled.logp, sampled.ref_logp))),
+    plug=as_loss(lambda f, sampled: with_penalty(sampled, f(sampled.logp, sampled.ref_logp))),
     hints=[
         "Treat the two demands apart. Which estimators have the right average value? Which uses "
         "have the right average gradient?",
@@ -200,60 +301,102 @@ kl_loss = Exercise(
         "value any gradient you like.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "k1-in-loss",
-            "The logged KL is right. But the gradient of ℓ is just the score, in which the "
-            "reference does not appear and which averages to zero. There is no leash at all.",
-            per_response(lambda logp, drift: k1(drift)),
+            "The logged KL is right, but the gradient averages to zero, so nothing holds the "
+            "policy near the reference. That happens with ℓ as a loss: its gradient is just the "
+            "score.",
+            term=lambda logp, x: k1(x),
         ),
-        Mistake(
+        slip(
             "kl-loss-detached",
             "The value is right, but it carries no gradient, so adding it to a loss does nothing.",
-            per_response(lambda logp, drift: drift.detach()),
+            term=lambda logp, x: x.detach(),
         ),
-        *(
-            Mistake(
-                "k3-in-loss-biased-gradient",
-                "k3 has the right value, but differentiating it gives the gradient of the "
-                "forward KL, KL(π_ref ‖ π). That misses the effect on which samples are drawn.",
-                applied(lambda logp, drift: k3(drift)),
-            )
-            for applied in (per_response, per_token)
+        slip("k3-in-loss-biased-gradient", K3_AS_LOSS, term=lambda logp, x: k3(x)),
+        slip(
+            "k3-in-loss-biased-gradient", K3_AS_LOSS, term=lambda logp, x: k3(x), applied=per_token
         ),
-        *(
-            Mistake(
-                "k2-value-biased",
-                "k2 is a biased estimate, so the logged number would not be the KL.",
-                applied(lambda logp, drift: k2(drift)),
-            )
-            for applied in (per_response, per_token)
-        ),
-        Mistake(
+        slip("k2-value-biased", K2_VALUE, term=lambda logp, x: k2(x)),
+        slip("k2-value-biased", K2_VALUE, term=lambda logp, x: k2(x), applied=per_token),
+        slip(
             "later-kl-ignored",
             "This is right for responses of one token. Applied to each token apart, it leaves "
             "out that a token also decides which prefixes come later, and so their KL.",
-            per_token(lambda logp, drift: ratio(logp) * drift),
+            applied=per_token,
         ),
-        Mistake(
+        slip(
             "surrogate-value",
             "The gradient is right. But the value of ℓ × log π means nothing, and it is logged.",
-            per_response(lambda logp, drift: drift.detach() * logp),
+            term=lambda logp, x: x.detach() * logp,
         ),
-        Mistake(
+        slip(
+            "surrogate-value",
+            "The gradient is right, but the value has ℓ × log π in it beside the KL. Subtract a "
+            "detached copy of that product.",
+            term=lambda logp, x: x.detach() * (1 + logp),
+        ),
+        slip(
+            "value-zero",
+            "The gradient is right, but the value averages 0, and it is logged as the KL. Add a "
+            "detached ℓ.",
+            term=lambda logp, x: x.detach() * (logp - logp.detach()),
+        ),
+        slip(
+            "weight-not-detached",
+            "That is ℓ × log π with a gradient through both factors. Neither its value nor its "
+            "gradient is the KL's.",
+            term=lambda logp, x: x * logp,
+        ),
+        slip(
             "k3-in-reward",
-            "With k3 detached, the weight on the score is k3 itself, where it should be ℓ.",
-            per_response(lambda logp, drift: ratio(logp) * k3(drift).detach()),
+            "The value is right, but the weight on the score is k3, where it should be ℓ.",
+            term=lambda logp, x: ratio(logp) * k3(x).detach(),
         ),
-        Mistake(
+        slip(
+            "score-sign",
+            "The value is right, but the gradient has the wrong sign, and would push the policy "
+            "away from the reference.",
+            term=lambda logp, x: x.detach() * (2 - ratio(logp)),
+        ),
+        slip(
             "mean-not-sum",
             "The tokens are averaged. A response's KL is the sum of its tokens'.",
-            lambda logp, ref_logp: ratio(logp.sum(-1)) * (logp - ref_logp).mean(-1),
+            applied=lambda term, logp, x: term(logp.sum(-1), x.mean(-1)),
         ),
-        Mistake(
+        slip(
+            "mean-not-sum",
+            "Both ℓ and the score are averaged over the tokens. A response's are the sums of its "
+            "tokens'.",
+            applied=lambda term, logp, x: term(logp.mean(-1), x.mean(-1)),
+        ),
+        slip(
+            "mean-not-sum",
+            "Each token gets a term of its own, and they are averaged. Work with the whole "
+            "response's sums.",
+            applied=lambda term, logp, x: term(logp, x).mean(-1),
+        ),
+        slip(
             "ratio-to-the-reference",
             "The importance ratio compares π with a detached copy of itself, and equals 1. This "
             "one compares it with the reference.",
-            per_response(lambda logp, drift: drift.exp() * k3(drift)),
+            term=lambda logp, x: x.exp() * k3(x),
+        ),
+        slip(
+            "probability-counted-twice",
+            "ℓ is multiplied by the response's probability. The sampling has already weighted it "
+            "so.",
+            term=lambda logp, x: logp.exp() * x,
+        ),
+        slip(
+            "log-ratio-upside-down",
+            "That is exp(ℓ) − 1 − ℓ, whose average is not the KL. In k3 the exponent is −ℓ.",
+            term=lambda logp, x: k3(-x),
+        ),
+        slip(
+            "reference-left-out",
+            "The reference is not used, so this is minus the policy's entropy.",
+            log_ratio=lambda logp, ref_logp: logp,
         ),
     ],
 )

@@ -1,14 +1,18 @@
 """Exercises for chapter 04."""
 
 from collections.abc import Iterator
-from math import nan
+from functools import partial
+from math import inf, nan
+from operator import mul, sub
 
 import torch
 from torch import Tensor
 
-from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake
-from course_lib.grading.exercises.inputs import draws, floats, real
+from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Symptom, slips_of
+from course_lib.grading.exercises.inputs import Draw, draws, floats, real
 from course_lib.grading.exercises.plugs import Sampled, as_loss
+from course_lib.grading.exercises.slips import same, total
+from course_lib.grading.symptoms import always, blows_up, is_finite
 
 best_baseline = Exercise(
     "best_baseline",
@@ -40,22 +44,8 @@ best_baseline = Exercise(
 )
 
 
-def total(values: Tensor) -> Tensor:
-    return values.sum(-1, keepdim=True)
-
-
-def against_others(reward: Tensor, scored: Tensor) -> Tensor:
-    """Still to be set to 0 where there is nothing to compare."""
-    earned = real(reward, scored)
-    return earned - (total(earned) - earned) / (total(scored) - 1)
-
-
 def comparable(scored: Tensor) -> Tensor:
     return scored * (total(scored) > 1)
-
-
-def among_scored(reward: Tensor, scored: Tensor) -> Tensor:
-    return real(against_others(reward, scored), comparable(scored))
 
 
 def partly_scored() -> Iterator[Inputs]:
@@ -64,13 +54,18 @@ def partly_scored() -> Iterator[Inputs]:
         ([[1, 5, 0]], [[1, 0, 1]]),
         ([[1, 0, 0]], [[1, 1, 1]]),
         ([[1, nan, 0]], [[1, 0, 1]]),
+        ([[1, -inf, 0]], [[1, 0, 1]]),
         ([[2, 0, 5]], [[1, 0, 0]]),
         ([[2, 0, 5]], [[0, 0, 0]]),
         ([[1, 0, 4], [3, 1, 1]], [[1, 1, 0], [1, 1, 1]]),
     ]:
         yield {"reward": floats(reward), "scored": floats(scored)}
-    for draw in draws(2, least=2):
+    for draw in draws(2, least=2, wide=True):
         yield {"reward": draw.normal(), "scored": (draw.integers(0, 4) > 0).double()}
+    for seed, shape in enumerate([(2, 4), (4, 4), (3, 6)]):  # every row has two scored, or more
+        draw = Draw(shape, seed)
+        is_scored = draw.normal().argsort(-1) < draw.integers(2, shape[1] + 1)[:, :1]
+        yield {"reward": draw.normal(), "scored": is_scored.double()}
 
 
 def with_failures(answer: Function, sampled: Sampled) -> Tensor:
@@ -79,6 +74,31 @@ def with_failures(answer: Function, sampled: Sampled) -> Tensor:
     return -(advantage * sampled.logp.sum(-1)).mean()
 
 
+def among_scored(
+    reward: Tensor,
+    scored: Tensor,
+    *,
+    earned: Function = real,
+    summed: Function = total,
+    counted: Function = total,
+    own_reward: Function = same,
+    own_count: Function = lambda scored: 1,
+    kept: Function = comparable,
+    compared: Function = sub,
+) -> Tensor:
+    known = earned(reward, scored)
+    others = (counted(scored) - own_count(scored)).clamp_min(1)
+    return real(compared(known, (summed(known) - own_reward(known)) / others), kept(scored))
+
+
+def down_the_batch(values: Tensor) -> Tensor:
+    return values.sum(0, keepdim=True)
+
+
+GIVEN_ADVANTAGE = (
+    "An unscored response gets an advantage, so it would be trained on a made-up reward."
+)
+slip = slips_of(among_scored)
 partial_leave_one_out = Exercise(
     "partial_leave_one_out",
     solution=among_scored,
@@ -91,69 +111,114 @@ partial_leave_one_out = Exercise(
         "Last, choose 0 wherever the response is unscored, or its row's count is below 2.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "own-reward-in-baseline",
             "A response's own reward is part of its baseline, which shrinks the gradient by "
             "(n − 1)/n. Here n differs from row to row, so some prompts count for less.",
-            lambda r, s: real(r - total(real(r, s)) / total(s), s),
+            own_reward=torch.zeros_like,
+            own_count=torch.zeros_like,
         ),
-        Mistake(
+        slip(
+            "own-reward-in-baseline",
+            "The total is divided by the number of others, but still has the response's own "
+            "reward in it.",
+            own_reward=torch.zeros_like,
+        ),
+        slip(
             "failures-counted-as-zero",
             "The others' total is divided by G − 1, as if the unscored had earned 0. Count only "
             "those that were scored.",
-            lambda r, s: real(against_others(real(r, s), torch.ones_like(s)), comparable(s)),
+            counted=lambda scored: total(torch.ones_like(scored)),
         ),
-        Mistake(
+        slip(
             "unscored-given-advantage",
-            "An unscored response gets an advantage, so it would be trained on a made-up reward.",
-            lambda r, s: real(against_others(r, s), (total(s) > 1).expand_as(s)),
+            GIVEN_ADVANTAGE,
+            kept=lambda scored: (total(scored) > 1).expand_as(scored),
         ),
-        Mistake(
+        slip(
+            "unscored-given-advantage",
+            GIVEN_ADVANTAGE,
+            kept=lambda scored: total(scored) > scored,
+            own_count=same,
+        ),
+        slip(
             "baseline-across-prompts",
             "The baseline pools all the prompts, so it measures how hard a prompt is. Each row "
             "needs its own.",
-            lambda r, s: among_scored(r.flatten(), s.flatten()).view_as(r),
+            summed=torch.sum,
+            counted=torch.sum,
         ),
-        Mistake(
+        slip(
+            "baseline-across-prompts",
+            "The count is each row's own, but the rewards are added up over the whole batch.",
+            summed=torch.sum,
+        ),
+        slip(
+            "baseline-across-prompts",
+            "The total is each row's own, but the scored are counted over the whole batch.",
+            counted=torch.sum,
+        ),
+        slip(
+            "wrong-axis",
+            "The baseline is taken across the prompts. It should be taken along each row.",
+            summed=down_the_batch,
+            counted=down_the_batch,
+            kept=lambda scored: comparable(scored.T).T,
+        ),
+        slip(
+            "wrong-axis",
+            "The rewards are added up across the prompts, and not along each row.",
+            summed=down_the_batch,
+        ),
+        slip(
+            "wrong-axis",
+            "The scored are counted across the prompts, and not along each row.",
+            counted=down_the_batch,
+        ),
+        slip(
             "lone-response-has-no-baseline",
             "A response that is the only scored one in its row keeps its whole reward as its "
             "advantage. It has nothing to be compared with, and should get 0.",
-            lambda r, s: torch.where(total(s) > 1, among_scored(r, s), real(r, s)),
+            kept=same,
         ),
         Mistake(
             "mask-times-nan",
-            "Multiplying by the mask does not remove a NaN, and one NaN spoils its whole row. "
-            "Choose with `torch.where`.",
+            "NaN or ∞ in an unscored reward gets into the result. Multiplying by the mask does "
+            "not remove it. Choose with `torch.where`.",
             lambda r, s: among_scored(r, s) + 0 * total(r),
-            numerical=True,
+            Symptom(lambda case: not is_finite(case), always(blows_up)),
         ),
         Mistake(
             "zero-over-zero",
             "When a row has fewer than two scored responses there are no others, and their mean "
             "is 0/0. Give such a row advantages of 0.",
-            lambda r, s: against_others(r, s) * s,
-            numerical=True,
+            lambda r, s: among_scored(r, s) * (total(s) - 1) / (total(s) - 1),
+            Symptom(lambda case: bool((total(case["scored"]) < 2).any()), always(blows_up)),
         ),
-        Mistake(
+        slip(
             "off-by-one",
             "The others' total is divided by the number scored, which includes this one.",
-            lambda r, s: real(
-                real(r, s) - (total(real(r, s)) - real(r, s)) / total(s), comparable(s)
-            ),
+            own_count=torch.zeros_like,
         ),
-        Mistake(
+        slip(
             "unscored-in-baseline",
-            "An unscored reward may be any number, and not only NaN. Go by `scored`.",
-            lambda r, s: real(r - (total(r.nan_to_num()) - r) / (total(s) - 1), comparable(s)),
+            "Unscored rewards are in the baseline. One may be any number, and not only NaN, so go "
+            "by `scored`.",
+            earned=lambda reward, scored: reward.nan_to_num(0, 0, 0),
+        ),
+        slip(
+            "scored-ignored",
+            "The baseline is the mean of all the other responses, scored or not.",
+            earned=lambda reward, scored: reward.nan_to_num(0, 0, 0),
+            counted=lambda scored: total(torch.ones_like(scored)),
+        ),
+        slip(
+            "baseline-not-advantage",
+            "These are the baselines. Subtract them from the rewards.",
+            compared=lambda reward, baseline: baseline,
         ),
     ],
 )
-
-
-def live_advantage(
-    logp: Tensor, ref_logp: Tensor, reward: Tensor, baseline: Tensor, beta: float
-) -> Tensor:
-    return reward - beta * (logp - ref_logp) - baseline[:, None]
 
 
 def with_baselines() -> Iterator[Inputs]:
@@ -164,7 +229,7 @@ def with_baselines() -> Iterator[Inputs]:
         "baseline": floats([0.25]),
         "beta": 0.5,
     }
-    for draw in draws(2, least=2):
+    for draw in draws(2, least=2, wide=True):
         yield {
             "logp": draw.token_logp(),
             "ref_logp": draw.token_logp(),
@@ -181,10 +246,26 @@ def with_spare_samples(answer: Function, sampled: Sampled) -> Tensor:
     return answer(logp, ref_logp, sampled.reward[:, 4:], baseline, sampled.beta)
 
 
+def reinforce(
+    logp: Tensor,
+    ref_logp: Tensor,
+    reward: Tensor,
+    baseline: Tensor,
+    beta: float,
+    *,
+    penalty: Function = mul,
+    lined_up: Function = lambda baseline: baseline[:, None],
+    term: Function = lambda advantage, logp: advantage.detach() * logp,
+    combined: Function = torch.mean,
+) -> Tensor:
+    return -combined(term(reward - penalty(beta, logp - ref_logp) - lined_up(baseline), logp))
+
+
+slip = slips_of(reinforce)
 reinforce_loss = Exercise(
     "reinforce_loss",
-    solution=lambda logp, *rest: -(live_advantage(logp, *rest).detach() * logp).mean(),
-    planted=lambda logp, *rest: -(live_advantage(logp, *rest) * logp).mean(),
+    solution=reinforce,
+    planted=partial(reinforce, term=mul),
     cases=with_baselines,
     gradient=["logp"],
     plug=as_loss(with_spare_samples),
@@ -194,23 +275,70 @@ reinforce_loss = Exercise(
         "The advantage has to be a constant, as far as autograd is concerned.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "wrong-factor-detached",
             "Now the gradient flows only through the KL term, and the reward has no effect. It "
             "is the advantage that must be constant, and `logp` that must carry the gradient.",
-            lambda logp, *rest: -(live_advantage(logp, *rest) * logp.detach()).mean(),
+            term=lambda advantage, logp: advantage * logp.detach(),
         ),
-        Mistake(
+        slip(
             "kl-left-out",
-            "That removes the stray gradient by removing the KL term. Keep its value.",
-            lambda logp, ref, reward, baseline, beta: -((reward - baseline[:, None]) * logp).mean(),
+            "The KL penalty is gone from the advantage. Keep its value, and stop only its "
+            "gradient.",
+            penalty=lambda beta, log_ratio: 0,
         ),
-        Mistake(
+        slip(
             "baseline-broadcast-across",
             "`baseline` has one number for each prompt. Without `[:, None]` it lines up with the "
             "group axis.",
+            lined_up=same,
+        ),
+        slip(
+            "kl-sign",
+            "The KL penalty is added, so the policy is paid for leaving the reference.",
+            penalty=lambda beta, log_ratio: -beta * log_ratio,
+        ),
+        slip(
+            "beta-left-out",
+            "The KL penalty is not multiplied by β.",
+            penalty=lambda beta, log_ratio: log_ratio,
+        ),
+        slip("baseline-left-out", "The baseline is not subtracted.", lined_up=lambda baseline: 0),
+        slip(
+            "baseline-added",
+            "The baseline is added. It should be subtracted.",
+            lined_up=lambda baseline: -baseline[:, None],
+        ),
+        slip(
+            "baseline-across-prompts",
+            "The baselines are averaged. Each prompt has its own.",
+            lined_up=torch.mean,
+        ),
+        slip(
+            "value-changed",
+            "The gradient is right, but the value is now minus the mean advantage. Keep the value "
+            "too.",
+            term=lambda advantage, logp: advantage.detach() * (logp - logp.detach()).exp(),
+        ),
+        slip(
+            "probability-not-log",
+            "The advantage multiplies the probability. It should multiply its log.",
+            term=lambda advantage, logp: advantage.detach() * logp.exp(),
+        ),
+        slip(
+            "sum-not-mean", "That is the sum over the responses. Take the mean.", combined=torch.sum
+        ),
+        slip(
+            "sum-not-mean",
+            "Each group is summed. Take the mean over all the responses.",
+            combined=lambda x: x.sum(-1).mean(),
+        ),
+        Mistake(
+            "k1-in-loss",
+            "The KL penalty has moved out of the advantage and into the loss, where the gradient "
+            "of ℓ averages to zero.",
             lambda p, ref, r, baseline, beta: (
-                -((r - beta * (p - ref) - baseline).detach() * p).mean()
+                reinforce(p, ref, r, baseline, 0) + beta * (p - ref).mean()
             ),
         ),
     ],

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from functools import partial
-from math import log
+from math import exp, inf, log, log2, log10
+from operator import add, mul, sub, truediv
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from course_lib.grading.exercise import Exercise, Inputs, Mistake
+from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Symptom, slips_of
 from course_lib.grading.exercises.inputs import draws, floats
+from course_lib.grading.exercises.slips import beta_slips, log_total, overflows, same, total
+from course_lib.grading.symptoms import OVERFLOW, UNDERFLOW, always, blows_up, is_a_number
 from course_lib.maths import kl, log_partition, optimal_logp
 
 
@@ -17,12 +21,28 @@ def odds(p: float) -> float:
 
 
 def goals() -> list[Inputs]:
-    return [{"p": p, "goal": goal} for p, goal in [(0.2, 0.5), (0.02, 0.9), (0.7, 0.71)]]
+    return [
+        {"p": p, "goal": goal} for p, goal in [(0.2, 0.5), (0.02, 0.9), (0.7, 0.71), (0.4, 0.8)]
+    ]
 
 
+def needed_beta(
+    p: float,
+    goal: float,
+    *,
+    start: Function = odds,
+    end: Function = odds,
+    growth: Function = truediv,
+    logarithm: Function = log,
+    solved: Function = lambda x: 1 / x,
+) -> float:
+    return solved(logarithm(growth(end(goal), start(p))))
+
+
+slip = slips_of(needed_beta)
 beta_for = Exercise(
     "beta_for",
-    solution=lambda p, goal: 1 / log(odds(goal) / odds(p)),
+    solution=needed_beta,
     cases=goals,
     hints=[
         "Work in odds: a chance p is odds of p / (1 − p).",
@@ -30,20 +50,52 @@ beta_for = Exercise(
         "Take the log of both sides, and solve for β.",
     ],
     mistakes=[
-        Mistake(
+        slip(
             "chance-not-odds",
             "It is the odds that grow by exp(1/β). The chance grows by less, because Z grows too.",
-            lambda p, goal: 1 / log(goal / p),
+            start=same,
+            end=same,
         ),
-        Mistake(
-            "beta-inverted",
-            "That is 1/β. A more ambitious goal needs a smaller β.",
-            lambda p, goal: log(odds(goal) / odds(p)),
-        ),
-        Mistake(
+        slip("chance-not-odds", "`goal` is turned into odds, but `p` is not.", start=same),
+        slip("chance-not-odds", "`p` is turned into odds, but `goal` is not.", end=same),
+        slip("beta-inverted", "That is 1/β. A more ambitious goal needs a smaller β.", solved=same),
+        slip(
             "odds-ratio-upside-down",
             "β comes out negative. The new odds go on top.",
-            lambda p, goal: 1 / log(odds(p) / odds(goal)),
+            growth=lambda end, start: start / end,
+        ),
+        slip(
+            "reference-left-out",
+            "The answer does not depend on p. The odds start at p / (1 − p), and not at 1.",
+            start=lambda p: 1,
+        ),
+        slip(
+            "odds-multiplied",
+            "The two odds are multiplied. The growth is the new odds over the old.",
+            growth=mul,
+        ),
+        slip(
+            "log-left-out",
+            "The odds grow by exp(1/β), so solving for β takes a log.",
+            logarithm=same,
+        ),
+        *(
+            slip(
+                "log-base",
+                f"That uses the log to base {base}. Use the natural log.",
+                logarithm=logarithm,
+            )
+            for base, logarithm in [(2, log2), (10, log10)]
+        ),
+        slip(
+            "ratio-of-logs",
+            "The logs of the odds are divided. The log of a ratio is their difference.",
+            growth=lambda end, start: exp(log(end) / log(start)),
+        ),
+        slip(
+            "odds-subtracted",
+            "The old odds are subtracted from the new. The growth is their ratio.",
+            growth=sub,
         ),
     ],
 )
@@ -81,7 +133,9 @@ def problems() -> Iterator[Inputs]:
         ([[0.8, 0.2]], [[0, 1]], 0.5),
         ([[0.8, 0.2], [0.4, 0.6]], [[0, 1], [3, 2]], 0.5),
         ([[0.5, 0.3, 0.2]], [[0, 1, 1]], 0.001),
+        ([[0.4, 0.6]], [[-1, -2]], 0.001),
         ([[0.8, 0.2], [0.4, 0.6]], [[0, 1], [-1, -2]], 0.001),
+        ([[0.8, 0.2, 0.0]], [[0, 1, 5]], 0.5),
         ([[0.8, 0.2, 0.0]], [[0, 1, 5]], 0.001),
     ]:
         yield {"ref_logp": floats(p_ref).log(), "reward": floats(reward), "beta": beta}
@@ -93,14 +147,51 @@ def weights(ref_logp: Tensor, reward: Tensor, beta: float) -> Tensor:
     return ref_logp.exp() * (reward / beta).exp()
 
 
-def weights_by_sum(ref_logp: Tensor, reward: Tensor, beta: float) -> Tensor:
-    return (ref_logp + reward / beta).exp()
+def log_weights(
+    ref_logp: Tensor,
+    reward: Tensor,
+    beta: float,
+    *,
+    exponent: Function = truediv,
+    prior: Function = lambda ref_logp, beta: ref_logp,
+    joined: Function = add,
+) -> Tensor:
+    return joined(prior(ref_logp, beta), exponent(reward, beta))
 
 
-OVERFLOW = "Right on paper, but exp(r/β) overflows at small β. Stay with logs from start to end."
-MULTIPLIED = "The reward is divided by β, not multiplied."
-NO_REFERENCE = "π_ref is missing: every response is weighed as if all were equally likely."
+def weight_slips(slip: Function) -> list[Mistake]:
+    return [
+        *beta_slips(slip),
+        slip(
+            "reference-left-out",
+            "π_ref is missing: every response is weighed as if all were equally likely.",
+            prior=lambda ref_logp, beta: 0,
+        ),
+        slip(
+            "beta-divides-reference",
+            "log π_ref is divided by β too. Only the reward should be.",
+            prior=truediv,
+        ),
+        slip(
+            "probability-not-log",
+            "π_ref's probabilities are added to r/β, where their logs should be.",
+            prior=lambda ref_logp, beta: ref_logp.exp(),
+        ),
+        slip(
+            "logs-multiplied",
+            "log π_ref is multiplied by r/β. The log of a product is a sum.",
+            joined=mul,
+        ),
+    ]
 
+
+def log_normaliser(
+    *problem: Any, log_sum: Function = log_total, result: Function = same, **steps: Any
+) -> Tensor:
+    return result(log_sum(log_weights(*problem, **steps))[:, 0])
+
+
+slip = slips_of(log_normaliser)
 log_z = Exercise(
     "log_z",
     solution=log_partition,
@@ -111,35 +202,65 @@ log_z = Exercise(
         "PyTorch has it: `torch.logsumexp`. Give it the response axis.",
     ],
     mistakes=[
-        Mistake("exp-overflow", OVERFLOW, lambda *a: weights(*a).sum(-1).log()),
-        Mistake("exp-overflow", OVERFLOW, lambda *a: weights_by_sum(*a).sum(-1).log()),
+        *overflows(log_normaliser),
         Mistake(
             "shifted-by-top-reward",
-            "Taking the largest reward out is the right idea, but that reward may belong to a "
-            "response that π_ref rules out, and then every weight rounds to 0. Take out the "
+            "It fails only where the largest reward belongs to a response that π_ref rules out. "
+            "If that reward is taken out before the exp, every weight rounds to 0. Take out the "
             "largest log-weight, `ref_logp + reward / beta`.",
             lambda q, r, b: weights(q, r - r.amax(-1, True), b).sum(-1).log() + r.amax(-1) / b,
         ),
-        Mistake("beta-multiplies", MULTIPLIED, lambda q, r, b: (q + r * b).logsumexp(-1)),
-        Mistake("reference-left-out", NO_REFERENCE, lambda q, r, b: (r / b).logsumexp(-1)),
-        Mistake(
+        *weight_slips(slip),
+        slip(
             "summed-over-prompts",
             "Each prompt has its own Z. Sum over its responses, the last axis.",
-            lambda q, r, b: (q + r / b).logsumexp(0),
+            log_sum=lambda x: log_total(x.T),
         ),
-        Mistake(
+        slip(
+            "summed-over-prompts",
+            "One sum runs over the whole batch. Each prompt has its own Z.",
+            log_sum=lambda x: log_total(x, (0, 1)),
+        ),
+        slip(
             "sum-of-logs",
             "That is the sum of the weights' logs. log Z is the log of their sum.",
-            lambda q, r, b: (q + r / b).sum(-1),
+            log_sum=total,
         ),
+        slip(
+            "mean-not-sum",
+            "That is the log of the weights' mean. π_ref is already in each weight, so Z is their "
+            "sum.",
+            log_sum=lambda x: log_total(x) - log(x.shape[-1]),
+        ),
+        slip(
+            "maximum-not-added-back",
+            "The largest log-weight is taken out before the exp, and is not added back.",
+            log_sum=lambda x: log_total(x) - x.amax(-1, True),
+        ),
+        slip(
+            "maximum-not-sum",
+            "That is the largest log-weight alone. Z sums over all the responses.",
+            log_sum=lambda x: x.amax(-1, True),
+        ),
+        slip(
+            "maximum-broadcast-across",
+            "The maximum has shape (prompt), so it is subtracted along the response axis. Keep "
+            "its axis.",
+            log_sum=lambda x: log_total(x - x.amax(-1)) + x.amax(-1, True),
+        ),
+        slip("log-left-out", "That is Z, and its log is wanted.", result=torch.exp),
     ],
 )
 
 
-def normalised(weight: Tensor) -> Tensor:
-    return (weight / weight.sum(-1, keepdim=True)).log()
+def log_target(
+    *problem: Any, log_sum: Function = log_total, result: Function = same, **steps: Any
+) -> Tensor:
+    logs = log_weights(*problem, **steps)
+    return result(logs - log_sum(logs))
 
 
+slip = slips_of(log_target)
 target_logp = Exercise(
     "target_logp",
     solution=optimal_logp,
@@ -150,30 +271,65 @@ target_logp = Exercise(
         "(prompt, response) tensor it needs a second axis: `[:, None]`.",
     ],
     mistakes=[
-        Mistake("exp-overflow", OVERFLOW, lambda *a: normalised(weights(*a))),
-        Mistake("exp-overflow", OVERFLOW, lambda *a: normalised(weights_by_sum(*a))),
-        Mistake("beta-multiplies", MULTIPLIED, lambda q, r, b: (q + r * b).log_softmax(-1)),
-        Mistake("reference-left-out", NO_REFERENCE, lambda q, r, b: (r / b).log_softmax(-1)),
+        *overflows(log_target, symptom=OVERFLOW),
+        *weight_slips(slip),
         Mistake(
             "log-of-softmax-underflow",
-            "The softmax rounds a tiny probability to 0 before the log sees it. Stay with logs.",
+            "A tiny probability rounds to 0 before the log sees it. Stay with logs.",
             lambda q, r, b: (q + r / b).softmax(-1).log(),
+            UNDERFLOW,
         ),
-        Mistake(
+        slip(
             "not-normalised",
             "These weights do not sum to 1. Subtract log Z.",
-            lambda q, r, b: q + r / b,
+            log_sum=torch.zeros_like,
         ),
-        Mistake(
+        slip(
             "probability-not-log",
             "These are π*'s probabilities, and their logs are wanted.",
-            lambda q, r, b: (q + r / b).softmax(-1),
+            result=torch.exp,
         ),
-        Mistake(
+        slip(
             "log-z-broadcast-across",
             "log Z has shape (prompt), so broadcasting lines it up with the response axis. Give "
             "it a second axis with `[:, None]`.",
-            lambda q, r, b: q + r / b - (q + r / b).logsumexp(-1),
+            log_sum=lambda x: x.logsumexp(-1),
+        ),
+        slip(
+            "normalised-across-prompts",
+            "Z is summed across the prompts. It should be summed over each prompt's responses.",
+            log_sum=partial(log_total, axis=0),
+        ),
+        slip(
+            "normalised-across-prompts",
+            "One Z serves the whole batch. Each prompt has its own.",
+            log_sum=partial(log_total, axis=(0, 1)),
+        ),
+        slip(
+            "log-z-added",
+            "log Z is added. Dividing by Z subtracts its log.",
+            log_sum=lambda x: -log_total(x),
+        ),
+        slip(
+            "z-not-log-z",
+            "Z is subtracted, where its log should be.",
+            log_sum=lambda x: log_total(x).exp(),
+        ),
+        slip(
+            "maximum-as-normaliser",
+            "Only the largest log-weight is subtracted, so the probabilities add up to more than "
+            "1.",
+            log_sum=lambda x: x.amax(-1, True),
+        ),
+        Mistake(
+            "divided-by-log-z",
+            "The log-weights are divided by log Z. Dividing by Z subtracts its log.",
+            lambda *problem: log_weights(*problem) / log_total(log_weights(*problem)),
+        ),
+        Mistake(
+            "z-without-reference",
+            "Z sums exp(r/β) alone. Each term must also be weighted by π_ref.",
+            lambda q, r, b: q + (r / b).log_softmax(-1),
         ),
     ],
 )
@@ -185,6 +341,7 @@ def pairs_of_distributions() -> Iterator[Inputs]:
         ([[1.0, 0.0]], [[0.5, 0.5]]),
         ([[0.8, 0.2, 0.0]], [[0.3, 0.7, 0.0]]),
         ([[0.5, 0.5]], [[1.0, 0.0]]),
+        ([[1.0, 1e-15]], [[1.0, 0.0]]),
     ]:
         yield {"logp": floats(p).log(), "logq": floats(q).log()}
     for draw in draws(2):
@@ -195,12 +352,13 @@ def terms(logp: Tensor, logq: Tensor) -> Tensor:
     return logp.exp() * (logp - logq)
 
 
-def padded_kl(logp: Tensor, logq: Tensor, tiny: float) -> Tensor:
-    return terms((logp.exp() + tiny).log(), (logq.exp() + tiny).log()).sum(-1)
+def divergence(
+    logp: Tensor, logq: Tensor, *, term: Function = terms, summed: Function = lambda x: x.sum(-1)
+) -> Tensor:
+    return summed(term(logp, logq).where(logp > -inf, 0))
 
 
-HIDDEN = "If p can give a response that q rules out, the KL really is infinite. Keep that case."
-
+slip = slips_of(divergence)
 safe_kl = Exercise(
     "safe_kl",
     solution=kl,
@@ -214,28 +372,53 @@ safe_kl = Exercise(
     mistakes=[
         Mistake(
             "infinity-hidden",
-            HIDDEN,
-            lambda logp, logq: torch.where(terms(logp, logq).isfinite(), terms(logp, logq), 0).sum(
-                -1
-            ),
+            "If p can give a response that q rules out, the KL really is infinite, and this is "
+            "finite. Replace only the terms in which p is 0.",
+            lambda logp, logq: divergence(logp, logq.clamp_min(-30)),
+            Symptom(lambda case: bool(kl(**case).isinf().any()), always(is_a_number)),
         ),
         Mistake(
-            "infinity-hidden",
-            f"`nan_to_num` also turns ∞ into a finite number. {HIDDEN}",
-            lambda logp, logq: terms(logp, logq).nan_to_num().sum(-1),
-        ),
-        *(
-            Mistake(
-                "infinity-hidden",
-                f"A small number added inside the logs makes ∞ finite. {HIDDEN}",
-                partial(padded_kl, tiny=10.0**-digits),
-            )
-            for digits in (6, 8, 9, 10, 12)
+            "zero-times-infinity",
+            "A response that p rules out can still spoil the sum. Its term should be 0, whatever "
+            "q gives it.",
+            lambda logp, logq: terms(logp, logq).where(logp.maximum(logq) > -inf, 0).sum(-1),
+            Symptom(lambda case: bool(case["logp"].isinf().any()), always(blows_up)),
         ),
         Mistake(
             "kl-reversed",
             "That is KL(q ‖ p). The average is taken over p.",
             lambda logp, logq: kl(logq, logp),
+        ),
+        slip(
+            "kl-reversed",
+            "The log-ratio is averaged over q. The average is taken over p.",
+            term=lambda logp, logq: logq.exp() * (logp - logq),
+        ),
+        slip("weights-left-out", "The log-ratios are added up without the weights p.", term=sub),
+        slip(
+            "log-as-weight",
+            "The log-ratios are weighted by log p. They should be weighted by p.",
+            term=lambda logp, logq: logp * (logp - logq),
+        ),
+        slip(
+            "cross-entropy",
+            "That is the cross-entropy. The KL also has the term p log p.",
+            term=lambda logp, logq: -logp.exp() * logq,
+        ),
+        slip(
+            "mean-not-sum",
+            "That is the mean of the terms. The weights p already make their sum an average.",
+            summed=lambda x: x.mean(-1),
+        ),
+        slip(
+            "wrong-axis",
+            "The sum runs across the prompts. It should run over the responses.",
+            summed=lambda x: x.sum(0),
+        ),
+        slip(
+            "terms-clamped",
+            "The negative terms are dropped. Only their sum is sure to be at least 0.",
+            term=lambda logp, logq: terms(logp, logq).clamp_min(0),
         ),
     ],
 )

@@ -1,0 +1,96 @@
+"""Steps that several solutions share, and the usual mistakes in them."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import mul
+from typing import Any
+
+from torch import Tensor
+
+from course_lib.grading.exercise import Function, Inputs, Mistake, Symptom
+from course_lib.grading.exercises.inputs import real
+from course_lib.grading.symptoms import BLOWS_UP, is_extreme
+
+Slip = Callable[..., Mistake]
+
+FLOOR_IN_LOG = (
+    "It is right on ordinary inputs, but on extreme ones the result stops growing too soon. A "
+    "small number added inside a log does that, and so does a clamp. Stay with logs instead."
+)
+
+
+def same(x: Any) -> Any:
+    return x
+
+
+def total(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True)
+
+
+def log_total(logs: Tensor, axis: int | tuple[int, ...] = -1) -> Tensor:
+    return logs.logsumexp(axis, keepdim=True)
+
+
+def unmasked(values: Tensor, mask: Tensor) -> Tensor:
+    return values
+
+
+def inverted(values: Tensor, mask: Tensor) -> Tensor:
+    return real(values, 1 - mask)
+
+
+def masking_slips(slip: Slip, why: str = "The padding is in the sum.") -> list[Mistake]:
+    """For a formula with the step `masked(values, mask)`."""
+    return [
+        slip("padding-counted", why, masked=unmasked),
+        slip("mask-inverted", "It keeps the entries where the mask is 0.", masked=inverted),
+    ]
+
+
+def beta_slips(slip: Slip) -> list[Mistake]:
+    """For a formula with the step `exponent(reward, beta)`."""
+    return [
+        slip(
+            "beta-multiplies", "The reward is multiplied by β. It should be divided.", exponent=mul
+        ),
+        slip("beta-left-out", "The reward is not divided by β.", exponent=lambda r, beta: r),
+        slip(
+            "reward-sign",
+            "The exponent is −r/β, which favours the low rewards. It should be +r/β.",
+            exponent=lambda r, beta: -r / beta,
+        ),
+    ]
+
+
+def _has_extreme_rows(case: Inputs) -> bool:
+    first = next(iter(case.values()))
+    return is_extreme(case) and first.numel() > first.shape[-1]
+
+
+def _without_logs(logs: Tensor) -> Tensor:
+    """NaN where the sum overflows or vanishes, as a weight divided by that sum would be."""
+    summed = total(logs.exp())
+    return summed.log() * (summed / summed)
+
+
+def overflows(
+    formula: Function, name: str = "exp-overflow", symptom: Symptom = BLOWS_UP
+) -> list[Mistake]:
+    """For a formula with the step `log_sum`. Its extreme cases must have one row, and several."""
+    return [
+        Mistake(
+            name,
+            "It is right on ordinary inputs, but gives NaN or ∞ on extreme ones, where an exp "
+            "overflows or rounds to 0. Stay with logs: `logsumexp`, `softmax` and `log_softmax` "
+            "subtract the largest entry first.",
+            partial(formula, log_sum=_without_logs),
+            symptom,
+        ),
+        Mistake(
+            "one-maximum-for-all-rows",
+            "It copes with one extreme row, but gives NaN or ∞ when rows of very different sizes "
+            "share a batch. If you subtract a maximum before the exp, take each row's own.",
+            partial(formula, log_sum=lambda x: total((x - x.max()).exp()).log() + x.max()),
+            Symptom(_has_extreme_rows, BLOWS_UP.shows),
+        ),
+    ]
