@@ -31,11 +31,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from course_lib import training
 from course_lib.hardware import padding
 from course_lib.hardware.memory import LiveTensors
+from course_lib.models import sentiment
+from course_lib.models.batch import Pool
+from course_lib.models.gpt2 import scoring
+from course_lib.models.gpt2.body import Body
 from course_lib.training import Run
-from course_lib.worlds import gpt2, sentiment
-from course_lib.worlds.free import models, reading
-from course_lib.worlds.free.batch import Pool
-from course_lib.worlds.network.body import Body
+from course_lib.worlds import gpt2
 
 CHAPTER_12 = Path(__file__).parent.parent / "notebooks/12_gpt2_free.ipynb"
 STEPS, TERMS = 2, 8
@@ -77,7 +78,7 @@ class WithoutAsserts(ast.NodeTransformer):
 def cut_short(stack: contextlib.ExitStack, counting: Counting) -> None:
     begin, apply, fit = Run.__init__, Run._advance, training.fit_reward_model
     record, classify = Run._record, sentiment.Classifier.__call__
-    in_chunks = reading.in_chunks
+    in_chunks = scoring.in_chunks
     planned: dict[int, int] = {}
 
     def short_begin(run: Run, *arguments: Any, **options: Any) -> None:
@@ -104,8 +105,8 @@ def cut_short(stack: contextlib.ExitStack, counting: Counting) -> None:
         return [random.random() for _ in texts]
 
     def first_chunk(compute: Any, body: Body, pool: Pool, responses: Tensor) -> Tensor:
-        size = reading.chunk_size(body, pool)
-        if len(responses) <= size or reading.keeps_trunk(body, pool):
+        size = scoring.chunk_size(body, pool)
+        if len(responses) <= size or scoring.keeps_trunk(body, pool):
             return in_chunks(compute, body, pool, responses)
         with counting.weighted(counting.weight * len(responses) / size):
             result = compute(responses[:size])
@@ -123,8 +124,7 @@ def cut_short(stack: contextlib.ExitStack, counting: Counting) -> None:
         (Run, "_record", plain_record),
         (training, "fit_reward_model", short_fit),
         (sentiment.Classifier, "__call__", random_scores),
-        (reading, "in_chunks", first_chunk),
-        (models, "in_chunks", first_chunk),
+        (scoring, "in_chunks", first_chunk),
     ):
         stack.enter_context(patch.object(owner, name, replacement))
 

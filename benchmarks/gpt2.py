@@ -46,7 +46,7 @@ def train_trl(steps: int, turn: Turn) -> None:
     from datasets import Dataset
     from trl import RLOOConfig, RLOOTrainer
 
-    from course_lib.worlds.pretrained import LANGUAGE_MODEL
+    from course_lib.models.pretrained import LANGUAGE_MODEL
 
     class Turns(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -90,13 +90,13 @@ def train_ours(contender: str, steps: int, turn: Turn) -> None:
 
     from course_lib.core import Defaults
     from course_lib.exact import EstimatedTarget
+    from course_lib.models import pretrained
+    from course_lib.models.gpt2.network import FastGPT2
+    from course_lib.models.language import Language
     from course_lib.routes import RLOO
     from course_lib.training import Run
-    from course_lib.worlds import pretrained
-    from course_lib.worlds.free.language import Language
-    from course_lib.worlds.free.world import FreeWorld
+    from course_lib.worlds.free_text import FreeWorld
     from course_lib.worlds.gpt2 import LAPTOP_BLOCKS
-    from course_lib.worlds.network.body import Body
 
     class Timed(RLOO):
         def step(self, policy: Any, problem: Any) -> Any:
@@ -105,12 +105,13 @@ def train_ours(contender: str, steps: int, turn: Turn) -> None:
 
     os.environ["COURSE_PLAIN"] = str(int(contender == "plain"))
     model, tokenizer = pretrained.load(pretrained.LANGUAGE_MODEL, "AutoModelForCausalLM")
-    body = Body(model, LAPTOP_BLOCKS if contender == "default" else "all", torch.device("cpu"))
+    blocks: Any = LAPTOP_BLOCKS if contender == "default" else "all"
+    network = FastGPT2(model, blocks, torch.device("cpu"))
     del model
-    language = Language(tokenizer, body.config, TOKENS, one_sentence=False)
+    language = Language(tokenizer, network.config, TOKENS, one_sentence=False)
     language.ends.fill_(False)
     assert {len(ids) for ids in language.prompt_ids(PROMPTS)} == {PROMPT_TOKENS}
-    world = FreeWorld(language, body, PROMPTS, score, Defaults(BETA, steps, RATE, GROUP))
+    world = FreeWorld(language, network, PROMPTS, score, Defaults(BETA, steps, RATE, GROUP))
     target = EstimatedTarget(world, BETA, samples=2, reference_samples=2)
     run = Run(Timed(GROUP), world, checkpoints=1, measured_against=target)
     turn()
@@ -158,7 +159,7 @@ def product_limit() -> float:
     """GFLOP/s on large square matrices, with the better of PyTorch's two kernels."""
     import torch
 
-    from course_lib.worlds.network.products import product
+    from course_lib.models.kernels import product
 
     square, best = torch.randn(2048, 2048), float("inf")
     for multiply in (torch.mm, product) * 3:

@@ -1,3 +1,4 @@
+import ast
 import importlib
 import re
 import subprocess
@@ -15,6 +16,24 @@ def run_python(code):
 def test_the_import_rules_hold():
     ran = run_python("from importlinter.cli import lint_imports_command as lint; lint()")
     assert ran.returncode == 0 and "0 broken" in ran.stdout, ran.stdout + ran.stderr
+
+
+def names_of_model_libraries(source):
+    """Strings that could be handed to `import_module` or the like, which import-linter misses."""
+    libraries = r"(transformers|huggingface_hub|tokenizers|safetensors)(\.[\w.]*)?"
+    return [
+        text.value
+        for call in ast.walk(ast.parse(source))
+        if isinstance(call, ast.Call) and re.search("import|run_module", ast.unparse(call.func))
+        for text in ast.walk(call)
+        if isinstance(text, ast.Constant) and re.fullmatch(libraries, str(text.value))
+    ]
+
+
+def test_only_models_import_a_model_library_by_its_name():
+    assert names_of_model_libraries("import_module(f'transformers.{x}'); __import__('tokenizers')")
+    for path in set(ROOT.glob("course_lib/**/*.py")) - set(ROOT.glob("course_lib/models/**/*.py")):
+        assert not names_of_model_libraries(path.read_text(encoding="utf-8")), path
 
 
 def test_the_linter_skips_the_learners_folder_and_no_source():

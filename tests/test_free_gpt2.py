@@ -11,11 +11,11 @@ from pytest import approx
 
 from course_lib.errors import InputError
 from course_lib.exact import EstimatedTarget, Target
+from course_lib.models import kernels
+from course_lib.models.gpt2 import scoring, vocabulary
 from course_lib.routes import DPO, RLOO, compare
 from course_lib.training import Run, fit_reward_model
 from course_lib.worlds import free_gpt2_world, save_pretrained
-from course_lib.worlds.free import reading
-from course_lib.worlds.network import products, vocabulary
 from tests.tiny_networks import (
     FREE_ROUTES,
     alone_in_transformers,
@@ -65,7 +65,7 @@ def test_the_gradient_is_that_of_transformers():
     (weights * alone_in_transformers(model, policy, batch)).sum().backward()
     for weight in policy.parameters():
         weight.data = weight.grad
-    ours = policy.body.transformers_state()
+    ours = policy.network.transformers_state()
     for name, weight in model.transformer.named_parameters():
         assert torch.allclose(ours[name], weight.grad, atol=1e-4), name
 
@@ -74,12 +74,12 @@ def test_the_gradient_is_that_of_transformers():
 @pytest.mark.parametrize(
     ("module", "name", "value"),
     [
-        (products, "FEW_ROWS", 128),
-        (products, "FEW_ROWS", 0),
-        (products, "_onednn_works", lambda: False),
+        (kernels, "FEW_ROWS", 128),
+        (kernels, "FEW_ROWS", 0),
+        (kernels, "_onednn_works", lambda: False),
         (vocabulary, "MOST_KEPT", 0),
-        (reading, "PLACES_AT_ONCE", 20),
-        (reading, "MOST_TRUNK_NUMBERS", 0),
+        (scoring, "PLACES_AT_ONCE", 20),
+        (scoring, "MOST_TRUNK_NUMBERS", 0),
     ],
 )
 def test_every_fast_path_agrees_with_plain_pytorch(monkeypatch, blocks, module, name, value):
@@ -100,12 +100,12 @@ def test_every_fast_path_agrees_with_plain_pytorch(monkeypatch, blocks, module, 
 
 def test_scoring_a_fresh_sample_repeats_no_product_until_a_weight_changes(monkeypatch):
     policy = tiny_free_world("all").new_policy()
-    batch, calls, real = policy.sample(["a", "bc"], 4), [], products.product
-    for module in (products, vocabulary):
+    batch, calls, real = policy.sample(["a", "bc"], 4), [], kernels.product
+    for module in (kernels, vocabulary):
         monkeypatch.setattr(module, "product", lambda *pair: calls.append(1) or real(*pair))
     before = policy.logp(batch)
     assert not calls
-    policy.body.upper[0].up.weight.data[3, 5] += 0.5  # behind autograd's back
+    policy.network.upper[0].up.weight.data[3, 5] += 0.5  # behind autograd's back
     after = policy.logp(batch)
     assert not torch.allclose(after, before, atol=1e-4)
     expected = alone_in_transformers(as_transformers(policy), policy, batch)
@@ -215,7 +215,7 @@ def test_the_reward_model_reads_the_last_token_and_the_critic_starts_as_its_copy
         (lambda w: w.encode(["a"], [["abca"]]), "has 4 tokens; max_tokens is 3"),
         (lambda w: w.encode(["a"], [["a.b"]]), "goes on after a token that ends"),
         (lambda w: w.encode(["a", "b"], [["a"], []]), "all of one length"),
-        (lambda w: w.reward(tiny_free_world().reference.sample(["a"], 1)), "another world"),
+        (lambda w: w.reward(tiny_free_world(1, 4).reference.sample(["a"], 1)), "another world"),
         (lambda w: tiny_free_world("some"), "trained_blocks must be"),
     ],
 )

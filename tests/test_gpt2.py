@@ -7,8 +7,9 @@ import torch
 from pytest import approx
 
 from course_lib.errors import InputError
+from course_lib.models import pretrained, sentiment
+from course_lib.models.gpt2 import prefixes
 from course_lib.worlds import gpt2 as gpt2_module
-from course_lib.worlds import pretrained, sentiment, tree_network
 from tests.tiny_networks import TINY_SLOTS, LetterTokenizer, perturbed, tiny_gpt2, tiny_gpt2_world
 
 
@@ -31,10 +32,10 @@ def assert_scores_match(world, policy, batch, model, tokenizer, slots):
 
 @pytest.mark.parametrize(("blocks", "chunk"), [(1, 512), (2, 512), (1, 3)])
 def test_tree_scoring_matches_transformers_after_the_weights_have_moved(monkeypatch, blocks, chunk):
-    monkeypatch.setattr(tree_network, "CHUNK", chunk)
+    monkeypatch.setattr(prefixes, "CHUNK", chunk)
     world, model = tiny_gpt2_world(blocks), tiny_gpt2()
     policy = perturbed(world.new_policy(), 0.1)
-    model.transformer.load_state_dict(policy.body.transformers_state())
+    model.transformer.load_state_dict(policy.network.transformers_state())
     batch = world.enumeration.batch
     assert_scores_match(world, policy, batch, model, LetterTokenizer(), TINY_SLOTS)
 

@@ -10,13 +10,13 @@ import torch
 
 from course_lib.exact import EstimatedTarget
 from course_lib.gpu_check import report
+from course_lib.gpu_check.worlds import KINDS
 from course_lib.hardware.devices import CPU, Survey, choose_device, has_bfloat16
+from course_lib.models.gpt2 import attention, vocabulary
 from course_lib.routes import RLOO
 from course_lib.routes.registry import ROUTES
 from course_lib.training import Run
 from course_lib.training.optimiser import CosineAdam
-from course_lib.worlds.network import attention, vocabulary
-from course_lib.worlds.untrained import KINDS
 from tests.conftest import ROOT
 from tests.tiny_networks import FREE_ROUTES, tiny_free_world
 from tools.mock_gpu import DEVICE, mock_gpu

@@ -22,6 +22,8 @@ from course_lib.errors import InputError, Notice
 from course_lib.exact import Target, beta_choices
 from course_lib.hardware import peak_memory
 from course_lib.maths import preferences
+from course_lib.models import network
+from course_lib.models.gpt2.network import FastGPT2
 from course_lib.race import Race
 from course_lib.routes import DPO, GRPO, RLOO, PopulationDPO, Rejection, compare
 from course_lib.routes.registry import ROUTES
@@ -29,7 +31,6 @@ from course_lib.training import Run, fit_reward_model
 from course_lib.tree import batch as tree_batch
 from course_lib.tree import prefix_tree, token_table
 from course_lib.worlds import grammar, text_reward, write_table
-from course_lib.worlds.network.body import Body
 from tests.small_worlds import by_decimals, tables, world_of
 from tests.tiny_networks import LetterTokenizer, every_model_output, tiny_gpt2, tiny_gpt2_world
 
@@ -113,8 +114,8 @@ def test_grpo_s_prediction_keeps_little_for_each_prompt(monkeypatch, group, prom
 
 
 def test_a_grammar_does_not_hold_every_word_s_score_at_every_node(monkeypatch):
-    monkeypatch.setattr(grammar, "SCORES_AT_ONCE", 100_000)
-    body, slots = Body(tiny_gpt2(), 1, torch.device("cpu")), [short(3000), ["a"]]
+    monkeypatch.setattr(network, "SCORES_AT_ONCE", 100_000)
+    body, slots = FastGPT2(tiny_gpt2(), 1, torch.device("cpu")), [short(3000), ["a"]]
 
     def work():
         grammar.GrammarWorld(body, LetterTokenizer(), ["x"], slots, lambda all_: [0] * len(all_))
@@ -124,7 +125,7 @@ def test_a_grammar_does_not_hold_every_word_s_score_at_every_node(monkeypatch):
 
 def test_a_grammar_s_models_give_the_same_a_node_at_a_time(monkeypatch):
     whole = every_model_output(tiny_gpt2_world())
-    monkeypatch.setattr(grammar, "SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(network, "SCORES_AT_ONCE", 1)
     torch.testing.assert_close(every_model_output(tiny_gpt2_world()), whole, rtol=1e-4, atol=1e-4)
 
 

@@ -13,9 +13,9 @@ from nbclient import NotebookClient
 from course_lib.errors import TrainingError
 from course_lib.exact import EstimatedTarget
 from course_lib.hardware import free_memory, peak_memory
+from course_lib.models.gpt2 import vocabulary
 from course_lib.routes import DPO, PPO, RLOO, compare
 from course_lib.training import Run, fit_reward_model
-from course_lib.worlds.network import vocabulary
 from tests.conftest import ROOT
 from tests.tiny_networks import tiny_free_world, tiny_gpt2_world
 from tools.mock_gpu import DEVICE, mock_gpu
@@ -133,13 +133,13 @@ import gc, torch
 from course_lib.routes import PPO, RLOO
 from course_lib.training import Run
 from course_lib.views import watch, watch_race
-from course_lib.worlds.network import vocabulary
-from course_lib.worlds.network.body import Body
+from course_lib.models.gpt2 import vocabulary
+from course_lib.models.gpt2.network import FastGPT2
 from tests.tiny_networks import tiny_free_world, tiny_gpt2_world
 
 def bodies():
     gc.collect()
-    return sum(type(item) is Body for item in gc.get_objects())
+    return sum(type(item) is FastGPT2 for item in gc.get_objects())
 
 def failing(error):
     def advantage(reward):

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from course_lib.errors import InputError, ModelUnavailable, TrainingError
-from course_lib.worlds import pretrained, save_pretrained, text_world
+from course_lib.models import pretrained
+from course_lib.worlds import save_pretrained, text_world
 from tests import mock_hub
 from tests.saved_models import loaded, saved_model
 
@@ -181,7 +182,7 @@ def test_a_full_disk(hub, monkeypatch, error):
         return whole(url, *more, **options)
 
     monkeypatch.setattr(file_download, "http_get", fetch)
-    monkeypatch.setattr("course_lib.worlds.model_hub.ON_WINDOWS", False)  # 28 is Unix's number
+    monkeypatch.setattr("course_lib.models.model_hub.ON_WINDOWS", False)  # 28 is Unix's number
     assert f"{hub.cache} is full" in refusal(blaming="disk")
 
 
@@ -312,7 +313,7 @@ def test_saving_to_a_full_disk(model, tmp_path, monkeypatch):
 
     policy = text_world(["a"], model=model).new_policy()
     monkeypatch.setattr("transformers.PreTrainedModel.save_pretrained", fail)
-    monkeypatch.setattr("course_lib.worlds.model_hub.ON_WINDOWS", False)
+    monkeypatch.setattr("course_lib.models.model_hub.ON_WINDOWS", False)
     with pytest.raises(InputError, match="No space left"):
         save_pretrained(tmp_path / "tuned", policy)
     assert list(tmp_path.iterdir()) == [model]

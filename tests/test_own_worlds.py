@@ -11,6 +11,7 @@ from pytest import approx
 from course_lib.audit import audit_loss
 from course_lib.errors import InputError, ModelUnavailable, Notice
 from course_lib.exact import EstimatedTarget, Target, beta_choices, beta_for_kl
+from course_lib.models.general import GeneralNetwork
 from course_lib.routes import DPO, RLOO
 from course_lib.training import Run, fit_reward_model
 from course_lib.views import beta_slider, dpo_widget, grpo_widget, prefix_tree, rejection_widget
@@ -22,7 +23,6 @@ from course_lib.worlds import (
     text_reward,
     text_world,
 )
-from course_lib.worlds.general.network import Network
 from tests.conftest import ROOT
 from tests.known_losses import AT_TARGET
 from tests.saved_models import ARCHITECTURES, loaded, saved_model, text_logp
@@ -228,7 +228,7 @@ def test_a_table_of_embeddings_after_the_blocks_stays_frozen():
     config = transformers.Gemma4Config(text_config={"num_hidden_layers": 2})
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    twin = Network(model, 1, torch.device("meta")).trainable().model
+    twin = GeneralNetwork(model, 1, torch.device("meta")).trainable().model
     trained = [name for name, weight in twin.named_parameters() if weight.requires_grad]
     assert trained and not [name for name in trained if "embed_tokens" in name]
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from course_lib.exact import EstimatedTarget
+from course_lib.gpu_check.worlds import Kind
 from course_lib.hardware import full_precision, padding
+from course_lib.models.untrained import Untrained
 from course_lib.routes import PPO
 from course_lib.training import Run
-from course_lib.worlds.network.body import Body
-from course_lib.worlds.untrained import Kind, Untrained
 from tests.tiny_networks import every_model_output, perturbed, tiny_free_world, tiny_gpt2_world
 from tools.mock_gpu import DEVICE, mock_gpu
 
@@ -70,13 +70,11 @@ def test_padding_repeats_the_last_and_at_most_doubles(size):
     assert len(padding.padded(torch.arange(size), torch.device("cpu"))) == size
 
 
-@pytest.mark.parametrize(
-    "kind", [Kind(Body, 1, 64, (5, 6, 3, 6)), Kind(Body, 1, 8)], ids=["counted", "free"]
-)
+@pytest.mark.parametrize("kind", [Kind(1, 64, (5, 6, 3, 6)), Kind(1, 8)], ids=["counted", "free"])
 def test_a_gpu_soon_stops_meeting_new_shapes(monkeypatch, kind):
     def new_shapes():
         with mock_gpu() as gpu:
-            world = Untrained(small=True).world(kind, DEVICE)
+            world = kind.world(Untrained(small=True), DEVICE)
             run = Run(PPO(kind.group, epochs=1), world, steps=20, checkpoints=1)
             counts = []
             for _ in range(5):

@@ -74,7 +74,7 @@ def with_learned_reward(seed):
 def with_reference(scale):
     world = tiny_free_world()
     with torch.no_grad():
-        world.reference.body.norm.weight *= scale
+        world.reference.network.norm.weight *= scale
     return RLOO(), world
 
 

@@ -12,12 +12,12 @@ from benchmarks import trl_distance
 from course_lib import maths
 from course_lib.core import Problem
 from course_lib.exact import Target
+from course_lib.models.general import GeneralNetwork
+from course_lib.models.heads import TextPolicy
+from course_lib.models.language import Language
 from course_lib.routes import DPO, GRPO, RLOO
 from course_lib.worlds import TinyModel, encode_pairs, toy_world
-from course_lib.worlds.free.language import Language
-from course_lib.worlds.free.world import FreeWorld, free_defaults
-from course_lib.worlds.general.free import GeneralPolicy
-from course_lib.worlds.general.network import Network
+from course_lib.worlds.free_text import FreeWorld, free_defaults
 from tests.conftest import ROOT
 from tests.saved_models import loaded
 
@@ -47,7 +47,7 @@ def graded(prompt, response):
     return len(response) / 7 + TinyModel.reward(prompt, response)
 
 
-class Replaying(GeneralPolicy):
+class Replaying(TextPolicy):
     def sample(self, prompts, group):
         return self.batch
 
@@ -57,9 +57,9 @@ def side_by_side(tiny, trainer):
     model, tokenizer = loaded(tiny.folder)
     language = Language(tokenizer, model.config, tiny.max_tokens, one_sentence=False)
     world = FreeWorld(
-        language, Network(model, "all", CPU), tiny.world.prompts, list, free_defaults(1)
+        language, GeneralNetwork(model, "all", CPU), tiny.world.prompts, list, free_defaults(1)
     )
-    policy = Replaying(language, Network(trainer.model, "all", CPU))
+    policy = Replaying(language, GeneralNetwork(trainer.model, "all", CPU))
     torch.manual_seed(0)
     with torch.no_grad():
         for weight in trainer.model.requires_grad_(True).parameters():

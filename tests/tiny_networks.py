@@ -6,11 +6,11 @@ from functools import cache
 import torch
 
 from course_lib.core import Defaults
+from course_lib.models.gpt2.network import FastGPT2
+from course_lib.models.language import Language
 from course_lib.routes import DPO, GRPO, PPO, RLOO, Distill, Reinforce, Rejection
-from course_lib.worlds.free.language import Language
-from course_lib.worlds.free.world import FreeWorld
+from course_lib.worlds.free_text import FreeWorld
 from course_lib.worlds.grammar import GrammarWorld
-from course_lib.worlds.network.body import Body
 
 FREE_ROUTES = {  # each takes a teacher
     "reinforce": lambda _: Reinforce(32, "running-mean"),
@@ -54,8 +54,8 @@ def tiny_gpt2_world(trained_blocks=1, device="cpu"):
     def score(sentences):
         return [(sentence.count("a") + sentence.count("f")) / 3 for sentence in sentences]
 
-    body = Body(tiny_gpt2(), trained_blocks, torch.device(device))
-    return GrammarWorld(body, LetterTokenizer(), TINY_PROMPTS, TINY_SLOTS, score)
+    network = FastGPT2(tiny_gpt2(), trained_blocks, torch.device(device))
+    return GrammarWorld(network, LetterTokenizer(), TINY_PROMPTS, TINY_SLOTS, score)
 
 
 def perturbed(policy, scale=0.3, seed=0):
@@ -76,6 +76,9 @@ class CharacterTokenizer:
     def decode(self, ids):
         return "".join(self.characters[i] for i in ids)
 
+    def get_vocab(self):
+        return {character: i for i, character in enumerate(self.characters)}
+
     def batch_decode(self, rows):
         return [self.decode(ids) for ids in rows]
 
@@ -84,14 +87,14 @@ def tiny_free_world(trained_blocks=1, max_tokens=3, device="cpu", mixed=False):
     def score(texts):
         return [min(1.0, text[1:].count("b") / 2) for text in texts]
 
-    body = Body(tiny_gpt2(5), trained_blocks, torch.device(device), mixed)
-    language = Language(CharacterTokenizer(), body.config, max_tokens, one_sentence=True)
-    return FreeWorld(language, body, ["a", "bca"], score, Defaults(0.25, 60, 3e-3, 8))
+    network = FastGPT2(tiny_gpt2(5), trained_blocks, torch.device(device), mixed)
+    language = Language(CharacterTokenizer(), network.config, max_tokens, one_sentence=True)
+    return FreeWorld(language, network, ["a", "bca"], score, Defaults(0.25, 60, 3e-3, 8))
 
 
 def as_transformers(model):
     twin = tiny_gpt2(5)
-    twin.transformer.load_state_dict(model.body.transformers_state())
+    twin.transformer.load_state_dict(model.network.transformers_state())
     return twin
 
 

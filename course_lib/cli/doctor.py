@@ -77,7 +77,7 @@ def _version(package: str) -> str | None:
 
 def _torch_and_models() -> Iterator[Finding]:
     try:
-        from course_lib.worlds import pretrained, sentiment
+        from course_lib.models import pretrained, sentiment
 
         cached = {name: pretrained.is_cached(name) for name in pretrained.MEGABYTES}
     except Exception as error:  # a broken binary install fails in many ways

@@ -17,7 +17,7 @@ from course_lib.gpu_check.twins import (
     relative_difference,
 )
 from course_lib.hardware import full_precision
-from course_lib.worlds.untrained import Untrained
+from course_lib.models.untrained import Untrained
 
 FLOAT32, BFLOAT16 = 1e-3, 0.1  # in nats for a log-probability, and of its norm for a gradient
 # The random numbers are the CPU's, but among 50,257 like tokens rounding can tip a draw.

@@ -15,8 +15,9 @@ from course_lib.errors import summarised
 from course_lib.gpu_check.models import gradient_gaps, sampling_gaps
 from course_lib.gpu_check.training import resuming_gaps, route_gaps, routes_of
 from course_lib.gpu_check.twins import Gap, Twins
+from course_lib.gpu_check.worlds import KINDS, Kind
 from course_lib.hardware.devices import CPU, NEEDED_GIB, has_bfloat16, survey
-from course_lib.worlds.untrained import KINDS, Kind, Untrained
+from course_lib.models.untrained import Untrained
 
 Row = dict[str, Any]
 
@@ -60,7 +61,7 @@ def _check_world(
     made: list[Twins] = []
 
     def make(_: Row) -> Iterable[Gap]:
-        made.append(Twins(networks.world(kind, device, mixed), networks.world(kind, CPU), mixed))
+        made.append(Twins(kind.world(networks, device, mixed), kind.world(networks, CPU), mixed))
         return sampling_gaps(made[0], networks)
 
     record("sampling", make)

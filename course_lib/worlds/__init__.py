@@ -1,8 +1,8 @@
 """Where routes are run: the toy language, task tables, and models, counted or free."""
 
-from course_lib.worlds.free.export import save_pretrained
+from course_lib.models.export import save_pretrained
+from course_lib.worlds.custom import grammar_world, text_world
 from course_lib.worlds.gpt2 import free_gpt2_world, gpt2_world
-from course_lib.worlds.own import grammar_world, text_world
 from course_lib.worlds.pairs import encode_pairs
 from course_lib.worlds.rewards import text_reward
 from course_lib.worlds.table_file import read_table, write_table

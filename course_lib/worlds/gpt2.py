@@ -7,12 +7,13 @@ from course_lib.core.settings import check_count
 from course_lib.hardware import budget
 from course_lib.hardware.devices import choose_device, has_bfloat16
 from course_lib.hardware.memory import explaining_memory
-from course_lib.worlds import pretrained
-from course_lib.worlds.free.language import Language
-from course_lib.worlds.free.world import FreeWorld, free_defaults
+from course_lib.models import pretrained
+from course_lib.models.causal import new_network
+from course_lib.models.language import Language
+from course_lib.models.network import TrainedBlocks
+from course_lib.models.sentiment import Classifier, positive_probability
+from course_lib.worlds.free_text import FreeWorld, free_defaults
 from course_lib.worlds.grammar import GrammarWorld
-from course_lib.worlds.network.body import Body, TrainedBlocks
-from course_lib.worlds.sentiment import Classifier, positive_probability
 
 PROMPTS = ("The movie was", "The food was", "Her new book is", "I thought the show was")
 SLOTS = (
@@ -37,8 +38,8 @@ def gpt2_world(*, trained_blocks: int = 1) -> World:
     """
     model, tokenizer = pretrained.load(pretrained.LANGUAGE_MODEL, "AutoModelForCausalLM")
     with explaining_memory("the memory that other work holds"):
-        body = Body(model, check_count("trained_blocks", trained_blocks), choose_device())
-    return GrammarWorld(body, tokenizer, PROMPTS, SLOTS, positive_probability)
+        network = new_network(model, check_count("trained_blocks", trained_blocks))
+    return GrammarWorld(network, tokenizer, PROMPTS, SLOTS, positive_probability)
 
 
 def free_gpt2_world(
@@ -64,6 +65,6 @@ def free_gpt2_world(
         trained_blocks = "all" if on_gpu else LAPTOP_BLOCKS
     model, tokenizer = pretrained.load(name, "AutoModelForCausalLM")
     with explaining_memory("the budget"):
-        body = Body(model, trained_blocks, device, mixed=on_gpu and has_bfloat16(device))
+        network = new_network(model, trained_blocks, mixed=on_gpu and has_bfloat16(device))
     language = Language(tokenizer, model.config, max_tokens, one_sentence)
-    return FreeWorld(language, body, prompts, Classifier(device), free_defaults(trained_blocks))
+    return FreeWorld(language, network, prompts, Classifier(device), free_defaults(trained_blocks))

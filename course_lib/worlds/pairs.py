@@ -10,8 +10,8 @@ from course_lib.core import Batch, Comparisons, World
 from course_lib.data import Report
 from course_lib.data.report import Skip
 from course_lib.errors import InputError
-from course_lib.worlds.free.language import MAX_RESPONSES, Language
-from course_lib.worlds.free.world import FreeWorld
+from course_lib.models.language import MAX_RESPONSES, Language
+from course_lib.worlds.free_text import FreeWorld
 
 
 @dataclass(frozen=True)

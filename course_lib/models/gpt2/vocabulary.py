@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.worlds.network.products import is_fast, large_empty, large_mm, product
+from course_lib.models.kernels import is_fast, large_empty, large_mm, product
 
 CHUNK = 256  # rows whose logits are in memory at once, at 200 kB each
 IN_CACHE = 2**18  # logits that a processor's cache holds from one operation to the next
@@ -116,17 +116,18 @@ class _TokenLogp(torch.autograd.Function):
         # log p = h·w_token − log Σ exp(h·w), so ∂/∂h = w_token − Σ p w, and ∂/∂w = (1[token] − p) h
         hidden, words, rows, tokens, kept = context.saved_tensors
         slope = outer[0][:, None]
-        push = -hidden.new_zeros(len(hidden), 1).index_add_(0, rows, slope)
+        to_log_total = -hidden.new_zeros(len(hidden), 1).index_add_(0, rows, slope)
         to_hidden = torch.zeros_like(hidden).index_add_(0, rows, slope * words[tokens])
         to_words = None
         for part in _slices(hidden, CHUNK if kept is None else len(hidden)):
             p = softmax(hidden[part], words).probability if kept is None else kept
-            to_hidden[part] += push[part] * (p @ words)
+            to_hidden[part] += to_log_total[part] * (p @ words)
             if context.needs_input_grad[1]:
-                pushed = push[part] * hidden[part]
-                to_words = (
-                    large_mm(p.T, pushed) if to_words is None else to_words.addmm_(p.T, pushed)
-                )
+                scaled = to_log_total[part] * hidden[part]
+                if to_words is None:
+                    to_words = large_mm(p.T, scaled)
+                else:
+                    to_words.addmm_(p.T, scaled)
         if to_words is not None:
             to_words.index_add_(0, tokens, slope * hidden[rows])
         return to_hidden, to_words, None, None, None, None

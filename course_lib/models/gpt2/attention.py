@@ -1,4 +1,4 @@
-"""Who may look at whom. Tokens lie in one flat list of places, with no padding between them."""
+"""Causal attention. Tokens lie in one flat list of places, with no padding between them."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,7 @@ def along_lines(lines: Int[Tensor, "line position"], homes: Int[Tensor, " place"
 
 
 class KeyValueCache:
-    """Every earlier token's keys and values, while responses are written a token at a time."""
+    """Every earlier token's keys and values, while responses are sampled a token at a time."""
 
     def __init__(self, length: int) -> None:
         self._length = length
@@ -64,8 +64,7 @@ class KeyValueCache:
             kept[:, lines, :, positions] = projected[:, 1:]
             kept = kept[:, :, :, :reach]
             key, value = kept if len(lines) == kept.shape[1] else kept[:, lines]
-            return scaled_dot_product_attention(projected[:, 0, :, None], key, value, visible)[
-                :, :, 0
-            ]
+            query = projected[:, 0, :, None]
+            return scaled_dot_product_attention(query, key, value, visible)[:, :, 0]
 
         return extend

@@ -3,22 +3,19 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Self
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 
 from course_lib.core.settings import check_count
 from course_lib.errors import InputError
 from course_lib.hardware.devices import in_full_precision
 from course_lib.hardware.free_memory import require_room
-from course_lib.worlds.network.attention import Attend
-from course_lib.worlds.network.products import Affine, Tape
-from course_lib.worlds.network.vocabulary import embed
-
-Hidden = Float[Tensor, "place feature"]
-TrainedBlocks = int | Literal["all"]
+from course_lib.models.gpt2.attention import Attend
+from course_lib.models.gpt2.vocabulary import embed
+from course_lib.models.kernels import Affine, Tape
+from course_lib.models.network import Hidden, TrainedBlocks
 
 _AFFINES = {
     "project": "attn.c_attn",
@@ -76,6 +73,7 @@ class Body(nn.Module):
         if not is_standard_gpt2(self.config):
             raise InputError(f"This world needs a standard GPT-2, with {_STANDARD}.")
         original, depth = model.transformer, self.config.n_layer
+        self.width: int = self.config.n_embd
         self.trained_blocks, self.has_trunk = trained_blocks, trained_blocks != "all"
         if trained_blocks != "all":
             depth = check_count("trained_blocks", trained_blocks, most=depth)
@@ -90,7 +88,7 @@ class Body(nn.Module):
     def is_mixed(self) -> bool:
         return self._mixed and not in_full_precision()
 
-    def trainable(self) -> "Body":
+    def trainable(self) -> Self:
         trunk = [self.words, self.positions, self.lower] if self.has_trunk else []
         copied = self.upper if self.has_trunk else self
         require_room(self.device, sum(weight.nbytes for weight in copied.parameters()))

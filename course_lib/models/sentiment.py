@@ -18,8 +18,8 @@ from course_lib.files import write_whole
 from course_lib.hardware.devices import choose_device
 from course_lib.hardware.memory import explaining_memory
 from course_lib.hardware.padding import pads, rounded_up
-from course_lib.worlds import pretrained
-from course_lib.worlds.network.products import Affine
+from course_lib.models import pretrained
+from course_lib.models.kernels import Affine
 
 BATCH_SIZE, GPU_BATCH_SIZE = 16, 128
 

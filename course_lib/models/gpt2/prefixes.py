@@ -5,6 +5,7 @@ attends to its ancestors alone, which gives it the state it would have in its ow
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Int
@@ -13,33 +14,26 @@ from torch import Tensor
 from course_lib.hardware.devices import CPU
 from course_lib.hardware.free_memory import while_there_is_room
 from course_lib.hardware.padding import padded
-from course_lib.tree.prefix_tree import ENDED, PrefixTree
-from course_lib.worlds.network.attention import Attend, by_mask
-from course_lib.worlds.network.body import Body, Hidden
+from course_lib.models.gpt2.attention import Attend, by_mask
+from course_lib.models.gpt2.body import Body
+from course_lib.models.network import Hidden, OnPrefixes, Prefix
 
 Nodes = Int[Tensor, " node"]
 
 CHUNK = 512  # nodes in one pass; attention costs the square of this
 
 
-class FrozenTrunk:
-    """The state of every token in the tree below the trained blocks, computed once.
+class GPT2OnPrefixes(OnPrefixes):
+    """The trunk's state at every token is computed once. Each word is one token."""
 
-    `prompt_ids` and `word_ids` are GPT-2's ids for the tree's prompts and vocabulary.
-    """
+    network: Any  # a Body that is also a Network
 
-    def __init__(
-        self,
-        body: Body,
-        tree: PrefixTree,
-        prompt_ids: Sequence[Sequence[int]],
-        word_ids: Sequence[int],
-    ) -> None:
-        self.body, self.word_vectors = body, body.words[list(word_ids)]
-        ids, lines = _lay_out(tree, prompt_ids, word_ids)
+    def __init__(self, body: Body, prefixes: Sequence[Prefix], word_ids: list[int]) -> None:
+        self.network, self._word_vectors = body, body.words[word_ids]
+        ids, lines = _lay_out(prefixes)
         longest = max(map(len, lines))
-        padded = [line + line[-1:] * (longest - len(line)) for line in lines]
-        self._lines = torch.tensor(padded, device=CPU)
+        filled = [line + line[-1:] * (longest - len(line)) for line in lines]
+        self._lines = torch.tensor(filled, device=CPU)
         tokens = torch.tensor(ids, device=body.device)
         positions = torch.tensor([len(line) - 1 for line in lines], device=body.device)
         self._states = self._run(
@@ -47,13 +41,16 @@ class FrozenTrunk:
             torch.arange(len(ids), device=CPU),
         )
 
-    def under(self, body: Body, nodes: Nodes) -> Hidden:
-        """The last hidden states at `nodes`, with the top of `body`."""
-        return self._run(lambda places, attend: body.top(self._states[places], attend), nodes)
+    def word_logits(self, prefixes: Nodes, words: Tensor) -> Tensor:
+        return self.outputs(prefixes, self._word_vectors, words)
+
+    def _hidden(self, prefixes: Nodes) -> Hidden:
+        top = self.network.top
+        return self._run(lambda places, attend: top(self._states[places], attend), prefixes)
 
     def _run(self, compute: Callable[[Nodes, Attend], Hidden], nodes: Nodes) -> Hidden:
         """Only `nodes` and their ancestors are computed."""
-        outputs, device = [], self.body.device
+        outputs, device = [], self.network.device
         for chunk in while_there_is_room(nodes.split(CHUNK), device):
             needed, renumbered = self._lines[chunk].unique(return_inverse=True)
             places = padded(needed, device)  # no place looks at the repeats
@@ -64,24 +61,18 @@ class FrozenTrunk:
         return torch.cat(outputs)
 
 
-def _lay_out(
-    tree: PrefixTree, prompt_ids: Sequence[Sequence[int]], word_ids: Sequence[int]
-) -> tuple[list[int], list[list[int]]]:
+def _lay_out(prefixes: Sequence[Prefix]) -> tuple[list[int], list[list[int]]]:
     """Each place's token, and its line of ancestors down to itself.
 
-    Place n holds the last token of node n. The prompts' earlier tokens come after all of those.
+    Place n holds the last token of prefix n. The prompts' earlier tokens come after all of those.
     """
-    ids = [0] * tree.node_count
-    lines = [[node] for node in range(tree.node_count)]
-    for root, prompt in enumerate(prompt_ids, start=1):
-        line: list[int] = []
-        for token in prompt[:-1]:
+    ids = [prefix.tokens[-1] for prefix in prefixes]
+    lines: list[list[int]] = [[] for _ in prefixes]
+    for node, (parent, tokens) in enumerate(prefixes):
+        line = [] if parent is None else lines[parent]
+        for token in tokens[:-1]:
             line = [*line, len(ids)]
             ids.append(token)
             lines.append(line)
-        ids[root], lines[root] = prompt[-1], [*line, root]
-    branches = zip(tree.parent.tolist(), tree.token.tolist(), tree.child.tolist(), strict=True)
-    for parent, token, child in branches:
-        if child != ENDED:
-            ids[child], lines[child] = word_ids[token], [*lines[parent], child]
+        lines[node] = [*line, node]
     return ids, lines

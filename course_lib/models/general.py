@@ -1,8 +1,9 @@
-"""A causal language model, asked about the token or the state that follows each of some texts."""
+"""Any causal language model as a `Network`, through transformers' own forward pass."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,12 @@ from course_lib.core.settings import check_count
 from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU
 from course_lib.hardware.free_memory import require_room, while_there_is_room
-from course_lib.worlds.network.body import TrainedBlocks
+from course_lib.models.batch import ByToken, Pool, Responses
+from course_lib.models.network import Hidden, OnPrefixes, Prefix, TrainedBlocks
 
 Context = tuple[int, ...]
 PLACES_AT_ONCE = 1024  # each has a logit for every token of the vocabulary
+ROWS_AT_ONCE = 32  # that are sampled together
 CACHE_NAMES = ("cache", "past_key_values")  # by the version of transformers
 
 
@@ -24,19 +27,21 @@ def unmasked(ids: Tensor) -> dict[str, Tensor]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-class Network:
+class GeneralNetwork:
     """Frozen. `trainable()` copies the last blocks and what follows them, and shares the rest."""
+
+    is_mixed = False
 
     def __init__(self, model: Any, trained_blocks: TrainedBlocks, device: torch.device) -> None:
         self.model, self.device = model.eval().requires_grad_(False).to(device), device
         self.config, self.trained_blocks = model.config, trained_blocks
         self._top = _top_of(model, trained_blocks)
 
-    @property
+    @cached_property
     def width(self) -> int:
-        return int(self.states([(0,)]).shape[-1])
+        return int(self.hidden_after([(0,)]).shape[-1])
 
-    def trainable(self) -> "Network":
+    def trainable(self) -> Self:
         frozen = (w for name, w in self.model.named_parameters() if name not in self._top)
         require_room(self.device, sum(self.model.get_parameter(name).nbytes for name in self._top))
         twin = copy.deepcopy(self, {id(shared): shared for shared in (self.config, *frozen)})
@@ -47,9 +52,34 @@ class Network:
     def trained(self) -> Iterator[nn.Parameter]:
         return (weight for weight in self.model.parameters() if weight.requires_grad)
 
-    def logp(self, contexts: Sequence[Context], tokens: Sequence[int]) -> Tensor:
+    def sample(self, pool: Pool, responses: Responses, ends: Tensor) -> ByToken:
+        logp = torch.zeros(pool.tokens.shape, dtype=torch.float64, device=CPU)
+        for owner, prompt in enumerate(pool.prompt_ids):
+            for some in responses[pool.owners[responses] == owner].split(ROWS_AT_ONCE):
+                tokens, drawn_logp = self._generate(prompt, len(some), logp.shape[1], ends)
+                is_end, kept = ends[tokens].long(), (some, slice(tokens.shape[1]))
+                is_real = is_end.cumsum(-1) == is_end  # no end token comes before it
+                pool.tokens[kept] = tokens.where(is_real, pool.tokens[kept])
+                pool.lengths[some], logp[kept] = is_real.sum(-1), drawn_logp.where(is_real, 0.0)
+        return logp[responses]
+
+    def logp(self, pool: Pool, responses: Responses) -> ByToken:
+        contexts, is_real = _contexts(pool, responses, whole=False)
+        return _by_token(is_real, self.logp_after(contexts, pool.tokens[responses][is_real]))
+
+    def values(self, pool: Pool, responses: Responses, head: Tensor, whole: bool) -> ByToken:
+        contexts, is_real = _contexts(pool, responses, whole)
+        return _by_token(is_real, (self.hidden_after(contexts) @ head).cpu().double())
+
+    def on_prefixes(self, prefixes: Sequence[Prefix], words: Sequence[Sequence[int]]) -> OnPrefixes:
+        return _GeneralOnPrefixes(self, prefixes, words)
+
+    def as_transformers(self) -> Any:
+        return copy.copy(self.model)
+
+    def logp_after(self, contexts: Sequence[Context], tokens: Tensor) -> Tensor:
         """Of each token after its context."""
-        wanted = torch.tensor(tokens, device=self.device)
+        wanted = tokens.to(self.device)
 
         def read(ids: Tensor, line: Tensor, step: Tensor, which: Tensor) -> Tensor:
             logits = self.model(**unmasked(ids), use_cache=False).logits
@@ -57,27 +87,30 @@ class Network:
 
         return self._after(contexts, read).cpu().double()
 
-    def states(self, contexts: Sequence[Context]) -> Tensor:
+    def hidden_after(self, contexts: Sequence[Context]) -> Hidden:
         def read(ids: Tensor, line: Tensor, step: Tensor, _: Tensor) -> Tensor:
-            return self.model.base_model(**unmasked(ids), use_cache=False).last_hidden_state[
-                line, step
-            ]
+            output = self.model.base_model(**unmasked(ids), use_cache=False)
+            return output.last_hidden_state[line, step]
 
         return self._after(contexts, read)
 
     @torch.no_grad()
-    def write(self, prompt: Sequence[int], count: int, most: int, ends: Tensor) -> Tensor:
-        """(count, up to `most`) tokens. All rows share the prompt, so nothing is padded."""
-        ids, cache = torch.tensor([prompt] * count, device=self.device), dict[str, Any]()
+    def _generate(
+        self, prompt: Sequence[int], count: int, most: int, ends: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Up to `most` tokens in each of `count` rows, and their log-probabilities."""
+        ids, cache, logp = torch.tensor([prompt] * count, device=self.device), dict[str, Any](), []
         for _ in range(most):
             given = unmasked(ids) | {"input_ids": ids[:, -1:] if cache else ids}
             output = self.model(**given, **cache, use_cache=True)
             cache = {name: value for name, value in output.items() if name in CACHE_NAMES}
-            drawn = torch.multinomial(output.logits[:, -1].cpu().double().softmax(-1), 1)
+            probability = output.logits[:, -1].cpu().double().softmax(-1)
+            drawn = torch.multinomial(probability, 1)
+            logp.append(probability.gather(-1, drawn).log())
             ids = torch.cat([ids, drawn.to(self.device)], dim=1)
             if ends[ids[:, len(prompt) :].cpu()].any(-1).all():
                 break
-        return ids[:, len(prompt) :].cpu()
+        return ids[:, len(prompt) :].cpu(), torch.cat(logp, dim=1)
 
     def _after(self, contexts: Sequence[Context], read: Callable[..., Tensor]) -> Tensor:
         """A context that begins another is read on the way. Padding on the right needs no mask."""
@@ -90,14 +123,53 @@ class Network:
         line, step = torch.tensor([(line_of[c], len(c) - 1) for c in contexts], device=CPU).T
         size, parts, places = max(1, PLACES_AT_ONCE // max(map(len, lines))), [], []
         for first in while_there_is_room(range(0, len(lines), size), self.device):
-            ids = pad_sequence(
-                [torch.tensor(row, device=CPU) for row in lines[first : first + size]],
-                batch_first=True,
-            )
+            rows = [torch.tensor(row, device=CPU) for row in lines[first : first + size]]
+            ids = pad_sequence(rows, batch_first=True)
             places.append(((line >= first) & (line < first + size)).nonzero()[:, 0])
             given = (ids, line[places[-1]] - first, step[places[-1]], places[-1])
             parts.append(read(*(tensor.to(self.device) for tensor in given)))
         return torch.cat(parts)[torch.cat(places).argsort().to(self.device)]
+
+
+class _GeneralOnPrefixes(OnPrefixes):
+    """It computes every state afresh. A word may have any number of tokens."""
+
+    network: GeneralNetwork
+
+    def __init__(
+        self, network: GeneralNetwork, prefixes: Sequence[Prefix], words: Sequence[Sequence[int]]
+    ) -> None:
+        self.network, self._words = network, list(map(tuple, words))
+        self._contexts: list[Context] = []
+        for parent, tokens in prefixes:
+            start = () if parent is None else self._contexts[parent]
+            self._contexts.append((*start, *tokens))
+
+    def word_logits(self, prefixes: Tensor, words: Tensor) -> Tensor:
+        contexts, tokens, owners = [], [], []
+        for owner, (prefix, word) in enumerate(zip(prefixes.tolist(), words.tolist(), strict=True)):
+            for piece, token in enumerate(self._words[word]):
+                contexts.append(self._contexts[prefix] + self._words[word][:piece])
+                tokens.append(token)
+                owners.append(owner)
+        logp = self.network.logp_after(contexts, torch.tensor(tokens, device=CPU))
+        return logp.new_zeros(len(words)).index_add(0, torch.tensor(owners, device=CPU), logp)
+
+    def _hidden(self, prefixes: Tensor) -> Hidden:
+        return self.network.hidden_after([self._contexts[prefix] for prefix in prefixes.tolist()])
+
+
+def _contexts(pool: Pool, responses: Responses, whole: bool) -> tuple[list[Context], Tensor]:
+    """The text before each token, and after the last if `whole`; and a mask of their positions."""
+    contexts, counts = [], pool.lengths[responses] + int(whole)
+    for response, count in zip(responses.tolist(), counts.tolist(), strict=True):
+        prompt, tokens = pool.prompt_ids[int(pool.owners[response])], pool.tokens[response].tolist()
+        contexts += [(*prompt, *tokens[:step]) for step in range(count)]
+    return contexts, torch.arange(pool.tokens.shape[1] + int(whole), device=CPU) < counts[:, None]
+
+
+def _by_token(is_real: Tensor, values: Tensor) -> ByToken:
+    return values.new_zeros(is_real.shape).masked_scatter(is_real, values)
 
 
 def _top_of(model: Any, trained_blocks: TrainedBlocks) -> set[str]:

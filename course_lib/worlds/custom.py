@@ -5,19 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from course_lib.core import World
 from course_lib.core.settings import check_prompts
 from course_lib.errors import InputError, notify
-from course_lib.hardware.devices import CPU, choose_device
 from course_lib.hardware.memory import explaining_memory
-from course_lib.worlds import pretrained
-from course_lib.worlds.free.language import Language
-from course_lib.worlds.free.world import FreeWorld, free_defaults
-from course_lib.worlds.general.network import Network, unmasked
+from course_lib.models import pretrained
+from course_lib.models.causal import load_causal, new_network
+from course_lib.models.language import Language
+from course_lib.models.network import TrainedBlocks
+from course_lib.worlds.free_text import FreeWorld, free_defaults
 from course_lib.worlds.grammar import GrammarWorld
-from course_lib.worlds.network.body import Body, TrainedBlocks, is_standard_gpt2
 from course_lib.worlds.rewards import RewardFunction, text_reward
 
 MAX_RESPONSES = 200_000  # of a grammar, over all prompts
@@ -40,16 +37,16 @@ def grammar_world(
     """
     check_prompts(prompts)
     slots = _checked_slots(slots, len(prompts))
-    network, tokenizer = _load(model)
-    pieces = [
-        [len(tokenizer.encode(f" {word}", add_special_tokens=False)) for word in slot]
+    loaded, tokenizer = load_causal(model)
+    longest = [
+        max(len(tokenizer.encode(f" {word}", add_special_tokens=False)) for word in slot)
         for slot in slots
     ]
-    Language(tokenizer, network.config, sum(map(max, pieces)), one_sentence=False).prompt_ids(
-        prompts
-    )
-    body = _body(network, trained_blocks, quick=max(map(max, pieces)) == 1)
-    world = GrammarWorld(body, tokenizer, list(dict.fromkeys(prompts)), slots, _nothing)
+    # This refuses a prompt that leaves no room for the longest response.
+    Language(tokenizer, loaded.config, sum(longest), one_sentence=False).prompt_ids(prompts)
+    with explaining_memory("the size of the model"):
+        network = new_network(loaded, trained_blocks, longest_word=max(longest))
+    world = GrammarWorld(network, tokenizer, list(dict.fromkeys(prompts)), slots, _nothing)
     return world.with_reward(text_reward(world, reward)) if reward else world
 
 
@@ -70,37 +67,18 @@ def text_world(
     """
     check_prompts(prompts)
     if len(prompts) > MANY_PROMPTS:
-        message = (
+        notify(
             f"All {len(prompts):,} prompts will be sampled at every step and measurement. Give the "
             "world a few, and the rest to the run: Run(route, world, prompts=many)."
         )
-        notify(message)
-    network, tokenizer = _load(model)
-    body = _body(network, trained_blocks, quick=True)
+    loaded, tokenizer = load_causal(model)
+    with explaining_memory("the size of the model"):
+        network = new_network(loaded, trained_blocks)
     language = Language(tokenizer, network.config, max_tokens, one_sentence)
-    world = FreeWorld(language, body, prompts, _nothing, free_defaults(trained_blocks))
+    world = FreeWorld(language, network, prompts, _nothing, free_defaults(trained_blocks))
     return world.with_reward(
         text_reward(world, reward or (lambda *_: 0.0), upper_bound=upper_bound)
     )
-
-
-def _load(model: str | Path) -> tuple[Any, Any]:
-    network, tokenizer = pretrained.load(str(model), "AutoModelForCausalLM")
-    # transformers will put a language model's head on an encoder, which then reads ahead.
-    first, second = network(**unmasked(torch.tensor([[0, 1], [0, 2]], device=CPU))).logits[:, 0]
-    if first.isnan().any():
-        raise InputError(f"{model}: gives NaN for a text. Its weights may be damaged.")
-    if not torch.allclose(first, second, atol=1e-3):
-        raise InputError(
-            f"{model}: is not a causal language model, since it looks at later tokens."
-        )
-    return network, tokenizer
-
-
-def _body(model: Any, trained_blocks: TrainedBlocks, quick: bool) -> Body | Network:
-    kind = Body if quick and is_standard_gpt2(model.config) else Network
-    with explaining_memory("the size of the model"):
-        return kind(model, trained_blocks, choose_device())
 
 
 def _nothing(texts: Sequence[str]) -> list[float]:

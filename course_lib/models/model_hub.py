@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from course_lib.worlds.model_files import CONFIGS
+from course_lib.models.model_files import CONFIGS
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
@@ -74,16 +74,14 @@ def hub_fault(name: str, failure: BaseException) -> str | None:
                 "It is not in the cache, or not all of it, and offline mode forbids a download. "
                 "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE."
             )
-        if isinstance(
-            error, errors.GatedRepoError
-        ):  # before its base class, RepositoryNotFoundError
+        if isinstance(error, errors.GatedRepoError):  # a kind of RepositoryNotFoundError
             page = f"https://huggingface.co/{name}"
             if has_token:
                 return f"It is gated, and your token has no access. Accept its terms at {page}."
             return f"It is gated. Accept its terms at {page}, then run `hf auth login`."
         if is_unknown_user and has_token:
             return (
-                "Hugging Face refused your token. Mend or unset HF_TOKEN, or run `hf auth login` "
+                "Hugging Face refused your token. Fix or unset HF_TOKEN, or run `hf auth login` "
                 "or `hf auth logout`."
             )
         if is_unknown_user or isinstance(error, errors.RepositoryNotFoundError):

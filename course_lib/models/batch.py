@@ -1,8 +1,9 @@
-"""Batches of free text, and what is remembered about their responses."""
+"""Batches of free text, and what is cached about their responses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -12,8 +13,11 @@ from course_lib.core import Batch
 from course_lib.core.shapes import PerToken, TokenIds
 from course_lib.hardware.devices import CPU
 
+Responses = Int[Tensor, " response"]  # indices into a pool
+ByToken = Float[Tensor, "response token"]  # on the CPU in float64, with 0 as padding
 
-class Memo:
+
+class ResponseCache:
     """A tensor for each response in a pool, filled in as it is computed."""
 
     def __init__(self, size: int) -> None:
@@ -35,23 +39,24 @@ class Memo:
 
 @dataclass(eq=False)
 class Pool:
-    """Responses that were sampled or encoded together. Minibatches of them share its memos."""
+    """Responses that were sampled or encoded together. Minibatches of them share its caches."""
 
-    language: object
+    language: Any
     prompt_ids: Sequence[Sequence[int]]
     owners: Int[Tensor, " response"]
     tokens: Int[Tensor, "response token"]
     lengths: Int[Tensor, " response"]
+    sampler_logp: ByToken | None = None
     prompt_states: dict[tuple[int, bool], Float[Tensor, "place feature"]] = field(
         default_factory=dict
     )
-    _memos: dict[tuple[str, bool], Memo] = field(default_factory=dict)
+    _caches: dict[tuple[str, bool], ResponseCache] = field(default_factory=dict)
 
-    def memo(self, name: str, mixed: bool) -> Memo:
+    def cache(self, name: str, mixed: bool) -> ResponseCache:
         """One for each precision, so that a measurement never reuses a rounded value."""
-        if (name, mixed) not in self._memos:
-            self._memos[name, mixed] = Memo(len(self.tokens))
-        return self._memos[name, mixed]
+        if (name, mixed) not in self._caches:
+            self._caches[name, mixed] = ResponseCache(len(self.tokens))
+        return self._caches[name, mixed]
 
 
 class TextBatch(Batch):
@@ -63,6 +68,14 @@ class TextBatch(Batch):
     @property
     def group(self) -> int:
         return self.index.shape[1]
+
+    @cached_property
+    def responses(self) -> Responses:
+        return self.index.flatten()
+
+    @property
+    def sampler_logp(self) -> PerToken | None:
+        return None if self.pool.sampler_logp is None else self.pool.sampler_logp[self.index]
 
     @cached_property
     def tokens(self) -> TokenIds:

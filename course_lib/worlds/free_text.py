@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -21,24 +21,9 @@ from course_lib.core.shapes import PerResponse, PerSample
 from course_lib.errors import InputError
 from course_lib.hardware import budget
 from course_lib.hardware.devices import CPU
-from course_lib.worlds.free.language import Language
-from course_lib.worlds.free.models import TextCritic, TextPolicy, TextReference, TextRewardModel
-from course_lib.worlds.general.free import GeneralCritic, GeneralPolicy, GeneralRewardModel
-from course_lib.worlds.general.network import Network
-from course_lib.worlds.network.body import Body, TrainedBlocks
-
-
-class Kinds(NamedTuple):
-    """Each is made from a language and a body."""
-
-    reference: Callable[..., Policy]
-    policy: Callable[..., TrainablePolicy]
-    critic: Callable[..., Critic]
-    reward_model: Callable[..., RewardModel]
-
-
-ON_GPT2 = Kinds(TextReference, TextPolicy, TextCritic, TextRewardModel)
-ON_ANY_MODEL = Kinds(GeneralPolicy, GeneralPolicy, GeneralCritic, GeneralRewardModel)
+from course_lib.models.heads import TextCritic, TextPolicy, TextReference, TextRewardModel
+from course_lib.models.language import Language
+from course_lib.models.network import Network, TrainedBlocks
 
 
 def free_defaults(trained_blocks: TrainedBlocks) -> Defaults:
@@ -60,16 +45,15 @@ class FreeWorld:
     def __init__(
         self,
         language: Language,
-        body: Body | Network,
+        network: Network,
         prompts: Sequence[str],
         score: Callable[[Sequence[str]], Sequence[float]],
         defaults: Defaults,
     ) -> None:
         language.prompt_ids(prompts)
-        self.language, self._body = language, body
-        self._kinds = ON_GPT2 if isinstance(body, Body) else ON_ANY_MODEL
+        self.language, self._network = language, network
         self.prompts, self.defaults = tuple(prompts), defaults
-        self.reference: Policy = self._kinds.reference(language, body)
+        self.reference: Policy = TextReference(language, network)
 
         def reward(batch: Batch) -> PerSample:
             groups = zip(batch.prompts, language.decode(batch), strict=True)
@@ -86,17 +70,17 @@ class FreeWorld:
         }
 
     def new_policy(self) -> TrainablePolicy:
-        return self._kinds.policy(self.language, self._body.trainable())
+        return TextPolicy(self.language, self._network.trainable())
 
     def new_critic(self) -> Critic:
         """A copy of the reward model, if the reward was fitted in this world."""
         model = self.reward.model if isinstance(self.reward, LearnedReward) else None
-        if isinstance(model, TextRewardModel | GeneralRewardModel):
+        if isinstance(model, TextRewardModel):
             return model.as_critic()
-        return self._kinds.critic(self.language, self._body.trainable())
+        return TextCritic(self.language, self._network.trainable())
 
     def new_reward_model(self) -> RewardModel:
-        return self._kinds.reward_model(self.language, self._body.trainable())
+        return TextRewardModel(self.language, self._network.trainable())
 
     def with_reward(self, reward: Callable[[Batch], PerSample]) -> Self:
         changed = copy.copy(self)
@@ -120,13 +104,12 @@ class FreeWorld:
         _cannot_list()
 
     def __repr__(self) -> str:
-        name, body = self._body.config.name_or_path or "GPT-2", self._body
-        trained = (
-            f"{body.trained_blocks} of {body.config.get_text_config().num_hidden_layers} blocks"
-            if body.trained_blocks != "all"
-            else "all weights"
-        )
-        return f"<free text from {name}, training {trained}, on {body.device}>"
+        network, trained = self._network, "all weights"
+        if network.trained_blocks != "all":
+            depth = network.config.get_text_config().num_hidden_layers
+            trained = f"{network.trained_blocks} of {depth} blocks"
+        name = network.config.name_or_path or "GPT-2"
+        return f"<free text from {name}, training {trained}, on {network.device}>"
 
 
 def _cannot_list() -> NoReturn:

@@ -10,7 +10,7 @@ from typing import Any
 
 from course_lib.errors import CourseError, ModelUnavailable, summarised
 from course_lib.hardware.memory import explaining_memory
-from course_lib.worlds import model_files, model_hub
+from course_lib.models import model_files, model_hub
 
 LANGUAGE_MODEL = "distilbert/distilgpt2"
 LARGER_MODEL = "openai-community/gpt2"

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from course_lib.hardware.devices import CPU
-from course_lib.worlds.network.attention import along_lines
+from course_lib.models.gpt2.attention import along_lines
 
 
 class Layout:
@@ -48,10 +48,7 @@ class Layout:
             first_lines = (owners == torch.arange(len(prompts))[:, None]).byte().argmax(-1)
             homes = torch.cat([first_lines.repeat_interleave(sizes), line]) * width + positions
 
-        self.ids, self.positions, self.lines = (
-            ids.to(device),
-            positions.to(device),
-            lines.to(device),
-        )
+        self.ids, self.positions = ids.to(device), positions.to(device)
+        self.lines = lines.to(device)
         self.line, self.step, self.prompt_ends = line.to(device), step.to(device), ends.to(device)
         self.attend = along_lines(self.lines, homes.to(device))

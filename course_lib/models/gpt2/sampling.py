@@ -5,21 +5,22 @@ from torch import Tensor
 
 from course_lib.hardware.devices import CPU
 from course_lib.hardware.padding import pads, rounded_up
-from course_lib.worlds.free.batch import Pool
-from course_lib.worlds.free.reading import ByToken, Responses, keeps_trunk, remember_prompts
-from course_lib.worlds.network import vocabulary
-from course_lib.worlds.network.attention import Attend, KeyValueCache
-from course_lib.worlds.network.body import Body, Hidden
-from course_lib.worlds.network.layout import Layout
-from course_lib.worlds.network.products import Tape, large_empty
+from course_lib.models.batch import ByToken, Pool, Responses
+from course_lib.models.gpt2 import vocabulary
+from course_lib.models.gpt2.attention import Attend, KeyValueCache
+from course_lib.models.gpt2.body import Body
+from course_lib.models.gpt2.layout import Layout
+from course_lib.models.gpt2.scoring import cache_prompts, keeps_trunk
+from course_lib.models.kernels import Tape, large_empty
+from course_lib.models.network import Hidden
 
 
-class Writing:
+class Sampling:
     """Fills in `responses` in the pool, and keeps what scoring them would compute again.
 
     `logp` is each token's log-probability. With a `tape`, `softmax` is that of every row of a
-    `Reading` of the same responses. On the CPU a response that has ended leaves the batch. On a GPU
-    it writes on, so that the shapes stay the same, and what it adds is dropped.
+    `ForwardPass` over the same responses. On the CPU a response that has ended leaves the batch.
+    On a GPU it goes on, so that the shapes stay the same, and what it adds is dropped.
     """
 
     @torch.no_grad()
@@ -40,7 +41,8 @@ class Writing:
         most_rows = len(hidden) + size * (longest - 1) if tape else 0
         self._probability = large_empty(hidden, most_rows, len(body.words))
         self._log_totals: list[Tensor] = []
-        trunk = hidden.new_zeros((size, longest * keeps_trunk(body, pool), hidden.shape[1]))
+        caches_trunk = keeps_trunk(body, pool)
+        trunk = hidden.new_zeros((size, longest if caches_trunk else 0, body.width))
         lines = torch.arange(size, device=device)
         for step in range(longest):
             softmax = self._softmax(hidden)
@@ -51,13 +53,13 @@ class Writing:
             lengths += is_open
             is_open[lines] &= ~ends[drawn]
 
-            if trunk.numel():  # with the last tokens too, which a reward model will read
+            if caches_trunk:  # with the last tokens too, which a reward model will read
                 trunk[lines, step] = self._trunk(drawn, lines, step)
             if step + 1 == longest or not is_open.any():
                 break
             if not pads(device):
                 lines, drawn = lines[is_open[lines]], drawn[is_open[lines]]
-            inputs = trunk[lines, step] if trunk.numel() else self._trunk(drawn, lines, step)
+            inputs = trunk[lines, step] if caches_trunk else self._trunk(drawn, lines, step)
             hidden = body.top(inputs, self._attend(lines, step), tape)
             rows = torch.arange(len(lines), device=device)
 
@@ -65,8 +67,8 @@ class Writing:
         is_real = torch.arange(longest, device=CPU) < pool.lengths[responses, None]
         pool.tokens[responses] = tokens.cpu().where(is_real, pool.tokens[responses])
         self.logp: ByToken = logp.cpu().double().where(is_real, 0.0)
-        if trunk.numel():
-            pool.memo("trunk", body.is_mixed).store(responses, trunk)
+        if caches_trunk:
+            pool.cache("trunk", body.is_mixed).store(responses, trunk)
         del self._cache
 
     @property
@@ -88,7 +90,7 @@ class Writing:
         attend = self._cache.filling(layout.attend, layout.lines[owners])
         inputs = body.trunk(layout.ids, layout.positions, attend)
         if keeps_trunk(body, pool):
-            remember_prompts(body, pool, prompts.tolist(), inputs)
+            cache_prompts(body, pool, prompts.tolist(), inputs)
         return body.top(inputs, attend, self._tape)[layout.prompt_ends], owners
 
     def _trunk(self, tokens: Tensor, lines: Tensor, step: int) -> Hidden:

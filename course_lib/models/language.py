@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from course_lib.core.batch import FROM_ANOTHER_WORLD
 from course_lib.core.settings import check_batch, check_count, check_groups, check_prompts
 from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU
-from course_lib.worlds.free.batch import Pool, TextBatch
+from course_lib.models.batch import Pool, TextBatch
 
 MAX_RESPONSES = 50_000  # in one batch, over all prompts: about half an hour on two cores
 UNSTATED_CONTEXT = 2048
@@ -35,15 +36,12 @@ class Language:
             self.ends[[i for i, text in enumerate(texts) if _ENDS_A_SENTENCE.search(text)]] = True
 
     def blank(self, prompts: Sequence[str], group: int) -> TextBatch:
-        """A batch whose responses are still to be written."""
+        """A batch whose responses are still to be filled in."""
         prompt_ids = self.prompt_ids(prompts)
         size = check_batch(len(prompts), group, MAX_RESPONSES, "free text's")
-        with CPU:
-            index = torch.arange(size).view(-1, group)
-            tokens, lengths = (
-                torch.full((size, self.max_tokens), self.end),
-                torch.zeros(size).long(),
-            )
+        index = torch.arange(size, device=CPU).view(-1, group)
+        tokens = torch.full((size, self.max_tokens), self.end, device=CPU)
+        lengths = torch.zeros(size, dtype=torch.long, device=CPU)
         pool = Pool(self, prompt_ids, index.flatten() // group, tokens, lengths)
         return TextBatch(pool, prompts, index)
 
@@ -59,9 +57,22 @@ class Language:
         return encoded
 
     def own(self, batch: Batch) -> TextBatch:
-        if not isinstance(batch, TextBatch) or batch.pool.language is not self:
+        """Another world's batch is copied, if its tokens mean the same here.
+
+        The copy leaves the caches behind, because they hold the other world's network's outputs.
+        """
+        if isinstance(batch, TextBatch) and batch.pool.language is self:
+            return batch
+        if not isinstance(batch, TextBatch) or batch.pool.language._rules != self._rules:
             raise InputError(FROM_ANOTHER_WORLD)
-        return batch
+        ours = self.blank(batch.prompts, batch.group)
+        ours.pool.tokens = batch.pool.tokens[batch.responses]
+        ours.pool.lengths = batch.pool.lengths[batch.responses]
+        return ours
+
+    @cached_property
+    def _rules(self) -> tuple[object, ...]:
+        return self.max_tokens, self.end, self.ends.tolist(), self.tokenizer.get_vocab()
 
     def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:
         size = check_groups(prompts, responses)
@@ -89,7 +100,7 @@ class Language:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def shortened(self, prompt: str) -> str:
-        """Its end, as much as leaves room for a response."""
+        """The prompt without its start, if that is needed to leave room for a response."""
         while (extra := len(self.tokenizer.encode(prompt)) + self.max_tokens - self._context) > 0:
             prompt = prompt[extra:]  # a token is seldom less than a character
         return prompt
@@ -117,9 +128,7 @@ class Language:
 
     def _text_after(self, last: int, response: list[int]) -> str:
         """Read after the prompt's last token, since some tokenizers drop a text's first space."""
-        ids, start = (
-            [token for token in response if token != self.end],
-            self.tokenizer.decode([last]),
-        )
+        ids = [token for token in response if token != self.end]
+        start = self.tokenizer.decode([last])
         whole: str = self.tokenizer.decode([last, *ids])
         return whole[len(start) :] if whole.startswith(start) else self.tokenizer.decode(ids)

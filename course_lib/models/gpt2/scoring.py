@@ -1,21 +1,18 @@
-"""Running a body over responses that are already written."""
+"""GPT-2's forward pass over responses whose tokens are known."""
 
 from collections.abc import Callable
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
 from course_lib.hardware.devices import CPU
 from course_lib.hardware.free_memory import while_there_is_room
 from course_lib.hardware.padding import padded, pads, rounded_up
-from course_lib.worlds.free.batch import Pool
-from course_lib.worlds.network.body import Body, Hidden
-from course_lib.worlds.network.layout import Layout
-from course_lib.worlds.network.products import Tape
-
-Responses = Int[Tensor, " response"]
-ByToken = Float[Tensor, "response token"]
+from course_lib.models.batch import ByToken, Pool, Responses
+from course_lib.models.gpt2.body import Body
+from course_lib.models.gpt2.layout import Layout
+from course_lib.models.kernels import Tape
+from course_lib.models.network import Hidden
 
 PLACES_AT_ONCE = 4096
 MOST_TRUNK_NUMBERS = 2**26  # 256 MiB; a larger pool's trunk is computed at each use
@@ -28,12 +25,12 @@ def in_chunks(
     return torch.cat([compute(chunk) for chunk in chunks])
 
 
-def read_in_chunks(
-    read: Callable[[Responses], Tensor], body: Body, pool: Pool, responses: Responses
+def in_padded_chunks(
+    compute: Callable[[Responses], Tensor], body: Body, pool: Pool, responses: Responses
 ) -> Tensor:
-    """For a `read` that changes nothing, and so may be given a response twice as padding."""
+    """For a `compute` that changes nothing, and so may be given a response twice as padding."""
     return in_chunks(
-        lambda chunk: read(padded(chunk, body.device))[: len(chunk)], body, pool, responses
+        lambda chunk: compute(padded(chunk, body.device))[: len(chunk)], body, pool, responses
     )
 
 
@@ -43,10 +40,10 @@ def chunk_size(body: Body, pool: Pool) -> int:
 
 
 def keeps_trunk(body: Body, pool: Pool) -> bool:
-    return body.has_trunk and pool.tokens.numel() * body.config.n_embd <= MOST_TRUNK_NUMBERS
+    return body.has_trunk and pool.tokens.numel() * body.width <= MOST_TRUNK_NUMBERS
 
 
-class Reading:
+class ForwardPass:
     """The last hidden state after each prompt, and then after each response token.
 
     Unless `whole`, a response's last token is left out, since nothing is predicted from it. Then
@@ -59,7 +56,7 @@ class Reading:
     ) -> None:
         prompts, owners, layout = _lay_out(body, pool, responses, whole)
         if keeps_trunk(body, pool):
-            states = _remembered_trunk(body, pool, responses)[layout.line, layout.step]
+            states = _cached_trunk(body, pool, responses)[layout.line, layout.step]
             inputs = torch.cat([*(pool.prompt_states[p, body.is_mixed] for p in prompts), states])
         else:
             inputs = body.trunk(layout.ids, layout.positions, layout.attend)
@@ -93,28 +90,25 @@ def _lay_out(
         longest = min(rounded_up(int(lengths.max()), body.device), pool.tokens.shape[1])
         lengths = torch.full_like(lengths, longest)
     counts = lengths if whole else lengths - 1
-    return (
-        prompts.tolist(),
-        owners,
-        Layout(ids, owners, pool.tokens[responses], counts, body.device),
-    )
+    layout = Layout(ids, owners, pool.tokens[responses], counts, body.device)
+    return prompts.tolist(), owners, layout
 
 
 @torch.no_grad()
-def _remembered_trunk(body: Body, pool: Pool, responses: Responses) -> Tensor:
-    memo = pool.memo("trunk", body.is_mixed)
-    missing = padded(memo.missing(responses), body.device)
+def _cached_trunk(body: Body, pool: Pool, responses: Responses) -> Tensor:
+    cache = pool.cache("trunk", body.is_mixed)
+    missing = padded(cache.missing(responses), body.device)
     if len(missing):
         prompts, _, layout = _lay_out(body, pool, missing, whole=True)
         hidden = body.trunk(layout.ids, layout.positions, layout.attend)
-        remember_prompts(body, pool, prompts, hidden)
+        cache_prompts(body, pool, prompts, hidden)
         states = hidden.new_zeros((len(missing), pool.tokens.shape[1], hidden.shape[1]))
         states[layout.line, layout.step] = hidden[layout.prompt_places :]
-        memo.store(missing, states)
-    return memo.fetch(responses)
+        cache.store(missing, states)
+    return cache.fetch(responses)
 
 
-def remember_prompts(body: Body, pool: Pool, prompts: list[int], hidden: Hidden) -> None:
+def cache_prompts(body: Body, pool: Pool, prompts: list[int], hidden: Hidden) -> None:
     for prompt in prompts:
         size = len(pool.prompt_ids[prompt])
         pool.prompt_states.setdefault((prompt, body.is_mixed), hidden[:size].clone())

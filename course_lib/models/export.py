@@ -1,6 +1,5 @@
 """A trained policy, as a folder that transformers loads."""
 
-import copy
 import os
 import tempfile
 from pathlib import Path
@@ -8,10 +7,9 @@ from pathlib import Path
 from course_lib.core import Policy
 from course_lib.errors import InputError
 from course_lib.files import require_new
-from course_lib.worlds import pretrained
-from course_lib.worlds.free.models import TextModel
-from course_lib.worlds.general.free import GeneralPolicy
-from course_lib.worlds.model_hub import error_number
+from course_lib.models import pretrained
+from course_lib.models.heads import TextPolicy
+from course_lib.models.model_hub import error_number
 
 
 def save_pretrained(folder: str | Path, policy: Policy) -> None:
@@ -21,7 +19,7 @@ def save_pretrained(folder: str | Path, policy: Policy) -> None:
     """
     import transformers
 
-    if not isinstance(policy, TextModel | GeneralPolicy):
+    if not isinstance(policy, TextPolicy):
         raise InputError(
             "Only a policy on free text is a whole language model. Save a counted one "
             "with write_table."
@@ -29,13 +27,7 @@ def save_pretrained(folder: str | Path, policy: Policy) -> None:
     folder, language = Path(folder), policy.language
     require_new([folder])
     with pretrained.without_progress_bars(transformers):
-        if isinstance(policy, GeneralPolicy):
-            model = copy.copy(policy.body.model)
-        else:
-            state = {f"transformer.{k}": v for k, v in policy.body.transformers_state().items()}
-            model = transformers.GPT2LMHeadModel.from_pretrained(
-                None, config=policy.body.config, state_dict=state
-            )
+        model = policy.network.as_transformers()
         model.generation_config = transformers.GenerationConfig(
             do_sample=True,
             top_k=0,

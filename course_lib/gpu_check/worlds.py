@@ -1,0 +1,63 @@
+"""Each kind of model world, on networks with random weights."""
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from course_lib.core import Defaults, World
+from course_lib.models.general import GeneralNetwork
+from course_lib.models.gpt2.network import FastGPT2
+from course_lib.models.language import Language
+from course_lib.models.network import Network, TrainedBlocks
+from course_lib.models.untrained import Untrained
+from course_lib.worlds.free_text import FreeWorld
+from course_lib.worlds.grammar import GrammarWorld
+
+PROMPTS = ("w1 w2 w3", "w4 w5 w6", "w1 w7 w8 w9", "w10 w11 w12 w13 w3")
+
+
+class Kind(NamedTuple):
+    """With `slots`, the number of words in each, the world is counted."""
+
+    trained_blocks: TrainedBlocks
+    group: int
+    slots: tuple[int, ...] = ()
+    is_general: bool = False
+
+    def world(self, models: Untrained, device: torch.device, mixed: bool = False) -> World:
+        network: Network
+        if self.is_general:  # it moves the model to the device
+            network = GeneralNetwork(copy.deepcopy(models.model), self.trained_blocks, device)
+        else:
+            network = FastGPT2(models.model, self.trained_blocks, device, mixed)
+        group = 4 if models.small else self.group
+        rate = 3e-5 if self.trained_blocks == "all" and not models.small else 3e-4
+        defaults = Defaults(beta=0.25, steps=4, learning_rate=rate, group=group)
+        if self.slots:
+            slots = [[f"w{17 + 16 * i + j}" for j in range(n)] for i, n in enumerate(self.slots)]
+            counted = GrammarWorld(network, models.tokenizer, PROMPTS, slots, _share_even)
+            counted.defaults = defaults
+            return counted
+        classifier = models.classifier(device)
+
+        def score(texts: Sequence[str]) -> list[float]:
+            return [(a + b) / 2 for a, b in zip(classifier(texts), _share_even(texts), strict=True)]
+
+        language = Language(models.tokenizer, network.config, 4 if models.small else 10, True)
+        return FreeWorld(language, network, PROMPTS, score, defaults)
+
+
+KINDS = {
+    "counted": Kind(1, 64, (5, 6, 3, 6)),  # as in chapter 11
+    "free, last block": Kind(1, 8),  # as in chapter 12 at the laptop budget
+    "free, all weights": Kind("all", 32),  # and at the gpu budget
+    "counted, any model": Kind(1, 8, (2, 3), is_general=True),
+    "free, any model": Kind(1, 4, is_general=True),
+}
+
+
+def _share_even(texts: Sequence[str]) -> list[float]:
+    numbers = ([int(word.strip("w.")) for word in text.split()] for text in texts)
+    return [sum(number % 2 == 0 for number in some) / len(some) for some in numbers]

@@ -1,0 +1,1 @@
+"""Language models. This is the only package that knows transformers and Hugging Face."""

@@ -1,1 +1,0 @@
-"""Any causal language model, through transformers. It is slower than our own GPT-2."""
