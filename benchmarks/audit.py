@@ -15,7 +15,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from course_lib.audit import audit_loss
-from course_lib.audit.loss import Loss, UserLoss
+from course_lib.audit.adapter import Loss, LossAdapter
 from course_lib.cli.output import print_table
 from course_lib.core import Policy, Problem, Route, Update
 from course_lib.training import Run
@@ -38,7 +38,7 @@ class Descending(Route):
             "reward": problem.reward(batch),
             "beta": problem.beta,
         }
-        yield Update(self.loss(**{name: given[name] for name in UserLoss(self.loss).takes}))
+        yield Update(self.loss(**{name: given[name] for name in LossAdapter(self.loss).takes}))
 
 
 def by_index(values: Tensor, mask: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from course_lib.audit import audit_loss
-from course_lib.audit.calling import Caller
-from course_lib.audit.expected import ExpectedGradient
-from course_lib.audit.loss import UserLoss
+from course_lib.audit import audit_loss, sampler
+from course_lib.audit.adapter import LossAdapter
+from course_lib.audit.batched_loss import BatchedLoss
+from course_lib.audit.expected_gradient import ExpectedGradient
 from course_lib.audit.task import Task
 from course_lib.exact import Target
 from course_lib.routes import GRPO
@@ -130,38 +130,40 @@ def test_the_figures_on_the_books_table(book, name, beta, distance):
 def test_the_expected_gradient_is_the_sum_over_every_batch(name):
     world, loss = uneven_world(), AT_TARGET[name]
     task, random = Task.of(world, Target(world, 0.5), group=2), np.random.default_rng(0)
-    policy = task.detour(random, 1.0)
+    policy = task.perturbed(random, 1.0)
     logits = torch.tensor(policy, requires_grad=True)
     node = torch.from_numpy(task.node)
     logp = logits - torch.zeros(len(node)).double().index_add(0, node, logits.exp()).log()[node]
     total = 0
-    for seats in itertools.product(*[row for row in task.rows for _ in range(2)]):
-        batch = task.inputs(policy, np.reshape(seats, (2, 2)))
-        given_ = vars(batch) | {"logp": logp[task.path[np.reshape(seats, (2, 2))]]}
+    for members in itertools.product(*[row for row in task.rows for _ in range(2)]):
+        batch = sampler.inputs(task, policy, np.reshape(members, (2, 2)))
+        given_ = vars(batch) | {"logp": logp[task.path[np.reshape(members, (2, 2))]]}
         total = total + batch.logp.sum().exp() * loss(
-            **{key: given_[key] for key in UserLoss(loss).takes}
+            **{key: given_[key] for key in LossAdapter(loss).takes}
         )
     exact = -torch.autograd.grad(total, logits)[0].numpy()
 
-    samples = task.inputs(policy, task.draw(policy, random.random((6, 2, 2))))
-    pull = ExpectedGradient(Caller(UserLoss(loss), samples), task, 1500, random)(policy)
-    assert 2 * task.chances(policy) * pull == approx(exact, abs=0.04 * np.abs(exact).max())
+    samples = sampler.inputs(task, policy, sampler.draw(task, policy, random.random((6, 2, 2))))
+    gradient = ExpectedGradient(BatchedLoss(LossAdapter(loss), samples), task, 1500, random)(policy)
+    assert 2 * task.visits(policy) * gradient == approx(exact, abs=0.04 * np.abs(exact).max())
 
 
-@pytest.mark.parametrize("way", ["merged", "plain"])
-def test_a_loss_that_branches_on_its_data_gets_the_same_answer(way):
-    inner = known.summed_over_prompts if way == "plain" else known.grpo_with(known.centred)
+@pytest.mark.parametrize("mode", ["merged", "plain"])
+def test_a_loss_that_branches_on_its_data_gets_the_same_answer(mode):
+    inner = known.summed_over_prompts if mode == "plain" else known.grpo_with(known.centred)
 
     def branching(**given_):
         assert given_["reward"].max() < 1e9
-        return inner(**{key: given_[key] for key in UserLoss(inner).takes})
+        return inner(**{key: given_[key] for key in LossAdapter(inner).takes})
 
     world = uneven_world()
     task, random = Task.of(world, Target(world, 0.5), 8), np.random.default_rng(0)
-    samples = task.inputs(
-        task.detour(random, 1), task.draw(task.reference, random.random((6, 2, 8)))
+    samples = sampler.inputs(
+        task,
+        task.perturbed(random, 1),
+        sampler.draw(task, task.reference, random.random((6, 2, 8))),
     )
-    assert Caller(UserLoss(branching), samples).way == way
+    assert BatchedLoss(LossAdapter(branching), samples).mode == mode
     slow, quick = (audit_loss(f, world, effort=0.2) for f in (branching, inner))
     assert slow.verdict == quick.verdict and slow.kl_to_target == approx(
         quick.kl_to_target, rel=0.05

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from course_lib.audit import Audit, audit_loss
-from course_lib.audit.loss import Loss
+from course_lib.audit.adapter import Loss
 from course_lib.core import Batch, World
 from course_lib.files import write_whole
 from course_lib.maths import (

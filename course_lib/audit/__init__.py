@@ -1,6 +1,7 @@
 """What a loss really optimises, found from its expected gradient."""
 
-from course_lib.audit.auditing import assert_aims_at_target, audit_loss
+from course_lib.audit import causes  # noqa: F401 (importing them declares them)
+from course_lib.audit.pipeline import assert_aims_at_target, audit_loss
 from course_lib.audit.report import Audit, Cause, Check
 
 __all__ = ["Audit", "Cause", "Check", "assert_aims_at_target", "audit_loss"]

@@ -1,135 +1,152 @@
-"""Small hand-made batches, each of which asks a loss one question."""
+"""Small made-up batches, which show how a loss's coefficients respond to each of its inputs."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from course_lib.audit.calling import SAME, differ, mismatch
-from course_lib.audit.loss import Inputs, UserLoss
-from course_lib.audit.report import Check
+from course_lib.audit.adapter import Inputs, LossAdapter
+from course_lib.audit.batched_loss import differ, mismatch
+from course_lib.audit.report import Audit
 from course_lib.audit.task import Task
 
 TOKENS = 4
 INSIDE_CLIP, BELOW_CLIP, ABOVE_CLIP = 1.05, 0.6, 1.6  # importance ratios
+FITS = 0.02  # the share of an effect that a formula for it may leave unexplained
+LOG_RATIOS = torch.tensor(
+    [
+        [0.9, 0, 0, 0],
+        [0, -0.8, 0, 0],
+        [0, 0, 0, 0.6],
+        [0.3, -0.5, 0.7, -0.9],
+        [-0.4, -0.3, -0.2, 0.1],
+    ],
+    dtype=torch.float64,
+)
+KLTerm = Callable[[Tensor], Tensor]  # from log-ratios to what is subtracted from each coefficient
 
 
-def plain_batch(task: Task, group: int | None = None) -> Inputs:
+def plain_batch(task: Task, group: int) -> Inputs:
     """Responses of one length, from a policy that is still the reference, with no reward."""
-    shape = (len(task.rows), group or task.group, TOKENS)
-    logp = torch.full(shape, -1.5, dtype=torch.float64)
-    return Inputs(
-        logp, logp, logp, torch.ones_like(logp), torch.zeros_like(logp[..., 0]), task.beta
-    )
+    logp = torch.full((len(task.rows), group, TOKENS), -1.5, dtype=torch.float64)
+    mask, reward = torch.ones_like(logp), torch.zeros_like(logp[..., 0])
+    return Inputs(logp, logp.clone(), logp.clone(), mask, reward, task.beta)
 
 
 def uneven_batch(task: Task) -> Inputs:
-    """Lengths, rewards and drifts that all differ, whatever the task's own are like."""
-    batch, random = plain_batch(task), torch.Generator().manual_seed(0)
-    logp, ref_logp, reward = torch.rand(
-        (3, *batch.logp.shape), generator=random, dtype=torch.float64
-    )
+    """Lengths, rewards and log-ratios that all differ, whatever the task's own are like."""
+    shape, random = (3, len(task.rows), task.group, TOKENS), torch.Generator().manual_seed(0)
+    logp, ref_logp, reward = torch.rand(shape, generator=random, dtype=torch.float64)
     lengths = 1 + torch.arange(reward[..., 0].numel()).view(-1, task.group, 1) % 3
     mask = (torch.arange(TOKENS) < lengths).double()
     logp, ref_logp = -(0.5 + logp) * mask, -(0.5 + ref_logp) * mask
     return Inputs(logp, logp, ref_logp, mask, reward[..., 0], task.beta)
 
 
-def padding(loss: UserLoss, task: Task) -> Check:
-    batch = uneven_batch(task)
-    weights, under = loss.weights(batch), 1 - batch.mask
-    junk = -under * torch.linspace(1, 3, under.numel(), dtype=torch.float64).view_as(under)
-    filled = replace(
-        batch,
-        logp=batch.logp + junk,
-        old_logp=batch.logp + junk,
-        ref_logp=batch.ref_logp + junk / 2,
-    )
-    with_junk = loss.weights(filled)
-    if differ(weights * batch.mask, with_junk * batch.mask):
-        return Check(
-            "changes-end",
-            "The values under the padding change the real tokens' gradient, unless they are all 0.",
-        )
-    if differ(with_junk, with_junk * batch.mask):
-        return Check(
-            "changes-path", "The padding gets a gradient, so a real model would be trained on it."
-        )
-    wider = batch.mapped(lambda x: torch.nn.functional.pad(x, (0, TOKENS)) if x.dim() == 3 else x)
-    if mismatch(loss.weights(wider)[..., :TOKENS] * batch.mask, weights * batch.mask) > SAME:
-        return Check("changes-end", "More columns of padding change the balance of its terms.")
-    return Check(
-        "ok", "Neither the amount of padding nor the values under it change its direction."
-    )
+class RatioProbe:
+    """The coefficients of a good and a bad token, in that order, as π/π_old moves away from 1.
+
+    `inside`, `below` and `above` the usual clip range are multiples of those `at_one`.
+    """
+
+    def __init__(self, loss: LossAdapter, task: Task) -> None:
+        self._loss, self._task = loss, task
+        self.at_one = self.at(1.0)
+        ratios = INSIDE_CLIP, BELOW_CLIP, ABOVE_CLIP
+        self.inside, self.below, self.above = (self.at(ratio) / self.at_one for ratio in ratios)
+        # A coefficient near 0 just inside the usual range is only a tight clip.
+        error = (self.inside - INSIDE_CLIP).abs().max()
+        self.misuses_ratio = bool(error > 0.02 and self.inside.min() > 0.1)
+
+    def at(self, ratio: float) -> Tensor:
+        """On responses of one token, where all ratios agree, with a reward that dwarfs the KL."""
+        batch = plain_batch(self._task, max(2, self._task.group))
+        batch.reward[:, :2] = torch.tensor([1.0, -1.0]) * 1000 * max(1.0, batch.beta)
+        batch.old_logp[0, :2, 0] -= torch.tensor(ratio).log()
+        return self._loss.coefficients(batch.truncated(1))[0, :2, 0]
 
 
-def minds_length(loss: UserLoss, task: Task) -> bool:
-    """Tokens that both policies are certain of change no probability, so they should not matter."""
-    batch = uneven_batch(task)
-    longer = batch.mask.clone()
-    longer[:, ::2] = 1.0
-    after = loss.weights(replace(batch, mask=longer))
-    return mismatch(after * batch.mask, loss.weights(batch) * batch.mask) > SAME
+@dataclass(frozen=True)
+class Probe:
+    """What a cause's detector is given: the audit's report, and experiments on one response.
 
+    The response is the first in `batch`. Its reward is the mean of two others that are far apart,
+    so a baseline cancels it, and a std hardly moves when its inputs change.
+    """
 
-def off_policy(loss: UserLoss, task: Task) -> Check:
-    """How a winner's and a loser's weight respond when the ratio π/π_old leaves 1."""
-    once = "so it cannot reuse a batch."
-    if "old_logp" not in loss.takes:
-        return Check("not-tested", f"It does not take `old_logp`, {once}")
-    at_one = weights_at(loss, task, 1.0)
-    if at_one[1] and not at_one[0]:
-        return Check(
-            "changes-path",
-            "A good token gets no gradient, even at a ratio of 1.",
-            "winner-without-gradient",
-        )
-    if not at_one.all():
-        return Check(
-            "not-tested", "Even at a ratio of 1, it gives the probe's bad token no gradient."
-        )
-    inside, below, above = (
-        weights_at(loss, task, ratio) / at_one for ratio in (INSIDE_CLIP, BELOW_CLIP, ABOVE_CLIP)
-    )
-    if all((x - 1).abs().max() < 0.01 for x in (inside, below, above)):
-        return Check("not-tested", f"Its gradient does not depend on π/π_old, {once}")
-    if (inside - INSIDE_CLIP).abs().max() > 0.02 and inside.min() > 0.1:  # 0 is a tight clip
-        return Check(
-            "changes-path",
-            f"At a ratio π/π_old of {INSIDE_CLIP}, a token's weight is multiplied by "
-            f"{inside[(inside - INSIDE_CLIP).abs().argmax()]:.2f}, and not by the ratio.",
-            "ratio-misused",
-        )
-    stranded = [
-        who
-        for who, share in (
-            ("a good token that has become less likely", below[0]),
-            ("a bad token that has become more likely", above[1]),
-        )
-        if share < 0.1
-    ]
-    if stranded:
-        return Check(
-            "changes-path",
-            f"The clip is wrong: {' and '.join(stranded)} get{'s' * (len(stranded) == 1)} no "
-            "gradient, so the step is not undone.",
-            "min-before-advantage" if below[0] > 0.1 and below[1] > 0.1 else "clip-without-min",
-        )
-    if (above[0] < 0.1) != (below[1] < 0.1):
-        return Check("changes-path", "The clip stops a step in one direction only.")
-    clip = (
-        "and the clip stops only steps that have gone far enough"
-        if above[0] < 0.1
-        else "and no gradient is cut off at the ratios tried"
-    )
-    return Check("ok", f"Weights follow the ratio π/π_old, {clip}.")
+    loss: LossAdapter
+    task: Task
+    group: int
+    report: Audit
 
+    @cached_property
+    def batch(self) -> Inputs:
+        batch = plain_batch(self.task, self.group)
+        batch.reward[:, 1:3] = torch.tensor([self.spread, -self.spread])
+        return batch
 
-def weights_at(loss: UserLoss, task: Task, ratio: float) -> Tensor:
-    """Responses of one token, where every kind of ratio agrees, and a reward that dwarfs the KL."""
-    batch = plain_batch(task, max(2, task.group)).mapped(torch.clone)
-    batch.mask[..., 1:] = 0.0
-    batch.reward[:, :2] = torch.tensor([1.0, -1.0]) * 1000 * max(1.0, task.beta)
-    batch.old_logp[0, :2, 0] -= torch.tensor(ratio).log()
-    masked = batch.mapped(lambda x: x * batch.mask if x.dim() == 3 else x)
-    return loss.weights(masked)[0, :2, 0]
+    @property
+    def spread(self) -> float:
+        return 300 * self.task.beta
+
+    def coefficients(self, batch: Inputs) -> Tensor:
+        return self.loss.coefficients(batch)[0, 0]
+
+    def effect(self, batch: Inputs, **added: Tensor | float) -> Tensor:
+        """How the response's coefficients change when these amounts are added to its inputs."""
+        changed = batch.mapped(torch.clone)
+        for name, amount in added.items():
+            getattr(changed, name)[0, 0] += amount
+        before = self.coefficients(batch)
+        change = self.coefficients(replace(changed, old_logp=changed.logp)) - before
+        return change * (change.abs() > 10 * self.loss.rounding * before.abs())
+
+    @cached_property
+    def credit(self) -> Tensor:
+        """The effect of a little more reward, on each token."""
+        return self.effect(self.batch, reward=self.spread / 100)
+
+    @cached_property
+    def kl_effect(self) -> Tensor:
+        """The effect of each of LOG_RATIOS, made by lowering `ref_logp`."""
+        return torch.stack([self.effect(self.batch, ref_logp=-x) for x in LOG_RATIOS])
+
+    @cached_property
+    def logp_effect(self) -> Tensor:
+        """The effect of moving `logp` and `ref_logp` together, which changes no log-ratio."""
+        return torch.stack([self.effect(self.batch, logp=x, ref_logp=x) for x in LOG_RATIOS])
+
+    @cached_property
+    def ratio(self) -> RatioProbe:
+        return RatioProbe(self.loss, self.task)
+
+    def kl_fits(self, terms: list[KLTerm], signs: tuple[int, ...] = (1, -1)) -> bool:
+        """Whether the loss has one of these KL terms, with the right sign (1) or the wrong one."""
+        effects = [-sign * self.kl_effect for sign in signs]
+        return any(mismatch(x, term(LOG_RATIOS)) < FITS for term in terms for x in effects)
+
+    def kl_weight(self, batch: Inputs, tokens: slice = slice(None)) -> Tensor:
+        """The size of the KL term's effect on these tokens, relative to the reward's."""
+        kl_effect = self.effect(batch, ref_logp=-LOG_RATIOS[0])[tokens]
+        return kl_effect.norm() / self.effect(batch, reward=self.spread / 100)[tokens].norm()
+
+    def std_effect(self, prompts: slice) -> Tensor:
+        """The factor by which the KL's weight grows when these prompts' rewards are tripled."""
+        wider = self.batch.mapped(torch.clone)
+        wider.reward[prompts] *= 3
+        return self.kl_weight(wider) / self.kl_weight(self.batch)
+
+    def length_effect(self) -> Tensor:
+        """The factor by which a good response's coefficients grow when its length is halved."""
+        whole = self.batch.mapped(torch.clone)
+        whole.reward[0, 0] = 2 * self.spread
+        half = whole.mapped(torch.clone)
+        for values in (half.logp, half.old_logp, half.ref_logp, half.mask):
+            values[0, 0, TOKENS // 2 :] = 0.0
+        return self.coefficients(half)[1] / self.coefficients(whole)[1]
+
+    def depends_on_beta(self, batch: Inputs) -> bool:
+        doubled = replace(batch, beta=2 * batch.beta)
+        return differ(self.coefficients(batch), self.coefficients(doubled))

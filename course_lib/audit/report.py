@@ -33,6 +33,10 @@ class Cause:
     why: str
     mend: str
 
+    @property
+    def fix(self) -> str:
+        return self.mend
+
 
 @dataclass(frozen=True, repr=False)
 class Audit:
@@ -67,19 +71,17 @@ class Audit:
 
     @property
     def advice(self) -> list[tuple[Cause, str]]:
-        """Each cause with its mend, or with a pointer to an earlier one that shares it."""
-        first = {cause.mend: cause for cause in reversed(self.causes)}
-        return [
-            (c, c.mend if first[c.mend] is c else f"as for {first[c.mend].name}.")
-            for c in self.causes
-        ]
+        """Each cause with its fix, or with a pointer to an earlier cause that shares it."""
+        first = {cause.fix: cause.name for cause in reversed(self.causes)}
+        pairs = [(cause, first[cause.fix]) for cause in self.causes]
+        return [(c, c.fix if name == c.name else f"as for {name}.") for c, name in pairs]
 
     def __str__(self) -> str:
         def item(text: str) -> str:
             return textwrap.fill(text, 100, subsequent_indent="  ")
 
         checks = [f"{SIGNS[c.outcome]} {name}: {c.detail}" for name, c in self.checks.items()]
-        causes = [f"Likely cause: {c.name}. {c.why} To mend it: {mend}" for c, mend in self.advice]
+        causes = [f"Likely cause: {c.name}. {c.why} To fix it: {fix}" for c, fix in self.advice]
         parts = [[self.headline, self.summary], checks, causes]
         return "\n\n".join("\n".join(map(item, lines)) for lines in parts if lines)
 

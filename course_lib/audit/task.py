@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from course_lib.audit.loss import Inputs
 from course_lib.core import World
 from course_lib.core.shapes import Floats, Ints
 from course_lib.exact import Target
@@ -22,7 +21,7 @@ class Task:
     path: Ints  # (response, token): the branch that each token takes
     node: Ints  # for each branch, its prefix; in rising order
     reference: Floats  # for each branch
-    mask: Tensor  # (response, token)
+    mask: Floats  # (response, token)
     reward: Tensor  # (prompt, response)
     possible: np.ndarray  # (prompt, response)
     beta: float
@@ -41,7 +40,7 @@ class Task:
             path=np.where(path < 0, len(node), path),
             node=np.append(node, node[-1] + 1),
             reference=np.append(reference, 0.0),
-            mask=torch.from_numpy(path >= 0).double(),
+            mask=(path >= 0).astype(float),
             reward=target.rewards,
             possible=target.ref_logp.isfinite().numpy(),
             beta=target.beta,
@@ -69,58 +68,33 @@ class Task:
         np.logaddexp.at(mass, self.path.ravel(), logp.flatten().numpy().repeat(self.path.shape[1]))
         return self.normalised(mass)
 
-    def chances(self, policy: Floats) -> Floats:
-        """Of reaching each branch and taking it."""
+    def visits(self, policy: Floats) -> Floats:
+        """The probability of reaching each branch and taking it."""
         chance = self.response_logp(policy).exp().flatten().numpy().repeat(self.path.shape[1])
         return np.bincount(self.path.ravel(), chance, len(policy))
 
-    def draw(self, policy: Floats, uniform: Floats) -> Ints:
-        """A response for each number from 0 to 1. The axes are (any, prompt, group)."""
-        chance = self.response_logp(policy).exp().flatten().numpy()
-        drawn = [
-            row[chance[row].cumsum()[:-1].searchsorted(uniform[:, p])]
-            for p, row in enumerate(self.rows)
-        ]
-        return np.stack(drawn, axis=1)
-
-    def inputs(self, policy: Floats, responses: Ints) -> Inputs:
-        """On-policy, with 0 under the padding."""
-        logp, ref_logp, mask, reward = (
-            torch.from_numpy(table.take(responses, axis=0))
-            for table in (
-                policy[self.path],
-                self.reference[self.path],
-                self.mask.numpy(),
-                self.reward.flatten().numpy(),
-            )
-        )
-        return Inputs(logp, logp, ref_logp, mask, reward, self.beta)
-
-    def detour(self, random: np.random.Generator, size: float) -> Floats:
+    def perturbed(self, random: np.random.Generator, size: float) -> Floats:
         """A policy near the reference, in no direction that the reward would favour."""
         return self.normalised(self.reference + size * random.normal(size=len(self.reference)))
 
-    def pull(self, policy: Floats, weights: Floats) -> Floats:
-        """Each branch's mean weight, less its prefix's. `weights` is (response, token).
+    def gradient(self, policy: Floats, coefficients: Floats) -> Floats:
+        """Each branch's mean coefficient, less its prefix's. `coefficients` is (response, token).
 
-        The expected gradient in a branch's logit is this, times the chance of taking the branch.
-        Without that factor a rare prefix is as plain to see as a common one.
+        This is the natural gradient. The plain gradient in the logits is this times `visits`, a
+        factor that would hide a rare prefix.
         """
         logp = policy[self.path]
         chance_of_rest = np.exp(logp[:, ::-1].cumsum(-1)[:, ::-1] - logp)
-        mean = np.bincount(self.path.ravel(), (chance_of_rest * weights).ravel(), len(policy))
+        mean = np.bincount(self.path.ravel(), (chance_of_rest * coefficients).ravel(), len(policy))
         return mean - np.bincount(self.node, np.exp(policy) * mean)[self.node]
 
-    def true_pull(self, policy: Floats) -> Floats:
-        """That of J, where every token's weight is its response's shaped reward."""
-        drift = (policy - self.reference)[self.path].sum(-1, keepdims=True)
-        return self.pull(policy, self.reward.numpy().reshape(-1, 1) - self.beta * drift)
+    def true_gradient(self, policy: Floats) -> Floats:
+        """That of J, where every token's coefficient is its response's shaped reward."""
+        log_ratio = (policy - self.reference)[self.path].sum(-1, keepdims=True)
+        return self.gradient(policy, self.reward.numpy().reshape(-1, 1) - self.beta * log_ratio)
 
     def lengthened(self, extra: Ints) -> Self:
         """The same task, with tokens that are certain added to the end of each response."""
-        more = int(extra.max())
-        path = np.pad(self.path, ((0, 0), (0, more)), constant_values=len(self.node) - 1)
-        lengths = self.mask.sum(-1) + torch.from_numpy(extra)
-        return replace(
-            self, path=path, mask=(torch.arange(path.shape[1]) < lengths[:, None]).double()
-        )
+        path = np.pad(self.path, ((0, 0), (0, extra.max())), constant_values=len(self.node) - 1)
+        is_real = np.arange(path.shape[1]) < (self.mask.sum(-1) + extra)[:, None]
+        return replace(self, path=path, mask=is_real.astype(float))

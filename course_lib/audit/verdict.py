@@ -4,10 +4,10 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from course_lib.audit.attraction import RADIUS
+from course_lib.audit.metric import Metric
 from course_lib.audit.report import Verdict
-from course_lib.audit.ruler import Ruler
-from course_lib.audit.settling import End
+from course_lib.audit.solver import EndPoint
+from course_lib.audit.stability import RADIUS
 from course_lib.core.shapes import PerPrompt
 from course_lib.maths import kl
 
@@ -28,23 +28,23 @@ class Finding:
     error: float
 
 
-def find(end: End, ruler: Ruler) -> Finding:
-    target, logp = ruler.target, end.logp
-    betas, beta = ruler.best_betas(logp), ruler.best_betas(logp, shared=True)[0].item()
-    distance, error = _distance(end, ruler)
+def find(end: EndPoint, metric: Metric) -> Finding:
+    target, logp = metric.target, end.logp
+    betas, beta = metric.effective_betas(logp), metric.effective_betas(logp, shared=True)[0].item()
+    distance, error = _distance(end, metric)
     off = (
         f"{distance:.3g} ± {error:.1g} nats from π*"
         if error > distance / 500
         else f"{distance:.3g} nats from π*"
     )
     reward = f"{target.measure_logp(logp).reward:.3g} where π* earns {target.reward.mean():.3g}"
-    gap, noise = ruler.gap(logp, target.logp), end.noise(ruler)
+    gap, noise = metric.gap(logp, target.logp), end.noise(metric)
 
     def found(verdict: Verdict, summary: str) -> Finding:
         return Finding(verdict, summary, beta, betas, error)
 
     is_unseen = distance < NEVER_SAMPLED * target.kl_to_reference.mean()
-    if gap > TOLERANCE and ruler.reach > SATURATED and is_unseen:
+    if gap > TOLERANCE and metric.reward_range > SATURATED and is_unseen:
         return found(
             "inconclusive",
             "At so small a β, π* all but rules out the worse responses, and this loss differs from "
@@ -69,9 +69,9 @@ def find(end: End, ruler: Ruler) -> Finding:
             "the way from π_ref.",
         )
     if gap > CLEARLY * noise:
-        nearest = ruler.optimum(betas)
+        nearest = metric.optimum(betas)
         stray, is_far = (
-            ruler.gap(logp, nearest),
+            metric.gap(logp, nearest),
             kl(logp, nearest).mean() > slack or betas.isinf().any(),
         )
         if stray <= max(TOLERANCE, 2 * noise, min(TOO_NOISY, gap / 5)) and is_sharp and not is_far:
@@ -94,9 +94,9 @@ def find(end: End, ruler: Ruler) -> Finding:
     )
 
 
-def _distance(end: End, ruler: Ruler) -> tuple[float, float]:
+def _distance(end: EndPoint, metric: Metric) -> tuple[float, float]:
     mean, recent, *repeats = (
-        ruler.target.measure_logp(logp).kl_to_target
+        metric.target.measure_logp(logp).kl_to_target
         for logp in (end.logp, end.recent_logp, *end.repeats)
     )
     spread = statistics.stdev(repeats) / math.sqrt(len(repeats)) if repeats[1:] else 0.0

@@ -43,20 +43,12 @@ def run(arguments: Namespace) -> int:
 
 
 def _as_json(report: Audit) -> dict[str, object]:
-    plain = (
-        "loss",
-        "beta",
-        "group",
-        "verdict",
-        "summary",
-        "collapses",
-        "effective_beta",
-        "effective_beta_by_prompt",
-    )
+    settings = ("loss", "beta", "group")
+    verdict = ("verdict", "summary", "collapses", "effective_beta", "effective_beta_by_prompt")
     return {
-        **{name: getattr(report, name) for name in plain},
+        **{name: getattr(report, name) for name in settings + verdict},
         **asdict(report.end),
         "error": report.error,
         "checks": {name: asdict(check) for name, check in report.checks.items()},
-        "causes": [asdict(cause) for cause in report.causes],
+        "causes": [asdict(cause) | {"fix": cause.fix} for cause in report.causes],
     }

@@ -26,9 +26,8 @@ def show_audit(report: Audit, *, figure: bool = True) -> None:
 
 def audit_page(report: Audit) -> str:
     """One file, which needs no network."""
-    scene = json.dumps(canvas.as_json(replace(audit_scene(report), caption=""))).replace(
-        "<", "\\u003c"
-    )
+    data = canvas.as_json(replace(audit_scene(report), caption=""))
+    scene = json.dumps(data).replace("<", "\\u003c")  # so that no text can end the script
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{escape(report.headline)}</title>
@@ -51,9 +50,8 @@ def _report(report: Audit) -> str:
     )
     lines.append(f'<details><summary style="cursor: pointer">{signs}</summary>{details}</details>')
     lines += [
-        f"<b>Likely cause: {cause.name}.</b> {with_code(cause.why)} <i>To mend it:</i> "
-        f"{with_code(mend)}"
-        for cause, mend in report.advice
+        f"<b>Likely cause: {c.name}.</b> {with_code(c.why)} <i>To fix it:</i> {with_code(fix)}"
+        for c, fix in report.advice
     ]
     body = "".join(f'<div style="margin: 4px 0">{line}</div>' for line in lines)
     style = f"border-left: 4px solid {_COLOURS[report.verdict]}; padding: 2px 12px"

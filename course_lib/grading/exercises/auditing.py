@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from course_lib.audit import audit_loss
-from course_lib.audit.loss import ARGUMENTS, UserLoss
-from course_lib.audit.probes import weights_at
+from course_lib.audit.adapter import ARGUMENTS, LossAdapter
+from course_lib.audit.probes import RatioProbe
 from course_lib.audit.task import Task
 from course_lib.errors import InputError
 from course_lib.exact import Target
@@ -349,8 +349,8 @@ def by_audit(answer: Function) -> Result:
 
 def _clips_at_a_fifth(loss: Function) -> bool:
     toy = toy_world()
-    winner = partial(weights_at, UserLoss(loss), Task.of(toy, Target(toy, 0.5), group=8))
-    return bool(winner(1.15)[0] > 0.5 * winner(1.0)[0] and winner(1.6)[0] < 0.1 * winner(1.0)[0])
+    at = RatioProbe(LossAdapter(loss), Task.of(toy, Target(toy, 0.5), group=8)).at
+    return bool(at(1.15)[0] > 0.5 * at(1.0)[0] and at(1.6)[0] < 0.1 * at(1.0)[0])
 
 
 def without_ratio(logp: Tensor, _: Tensor, *rest: Tensor) -> Tensor:

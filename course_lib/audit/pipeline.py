@@ -7,13 +7,15 @@ from typing import Literal
 import numpy as np
 from tqdm import tqdm
 
-from course_lib.audit.calling import Caller
+from course_lib.audit import sampler
+from course_lib.audit.adapter import Loss, LossAdapter
+from course_lib.audit.batched_loss import BatchedLoss
 from course_lib.audit.checks import NAMES, Checker
-from course_lib.audit.loss import Loss, UserLoss
-from course_lib.audit.recognising import recognise
+from course_lib.audit.diagnosis import diagnose
+from course_lib.audit.metric import Metric
+from course_lib.audit.probes import Probe
 from course_lib.audit.report import Audit
-from course_lib.audit.ruler import Ruler
-from course_lib.audit.settling import Solver
+from course_lib.audit.solver import Solver
 from course_lib.audit.task import Task
 from course_lib.audit.verdict import find
 from course_lib.core import World
@@ -25,7 +27,7 @@ from course_lib.tree.prefix_tree import tree_of
 from course_lib.worlds import toy_world
 
 MAX_TOKENS = 5_000_000  # prompts × responses × tokens × group
-MAX_REACH = 1e6  # the range of r/β
+MAX_RANGE = 1e6  # the range of r/β
 TOKENS_FOR_THE_END, TOKENS_FOR_A_CHECK = 25e6, 3e6  # spent on averaging, at an effort of 1
 
 
@@ -52,44 +54,45 @@ def audit_loss(
     `world` is any counted world, and the toy unless given. Settings left out are the world's.
     `effort` multiplies the work spent on averaging, for a loss whose expected gradient is noisy.
     """
-    function, world = UserLoss(loss), toy_world() if world is None else world
+    adapter, world = LossAdapter(loss), toy_world() if world is None else world
     check_between("effort", effort, 0.01, 1000)
     random = np.random.default_rng(check_count("seed", seed, least=0))
-    task, ruler = _prepare(
-        world, world.defaults.beta_unless(beta), world.defaults.group if group is None else group
-    )
-    policy = task.detour(random, 0.5)
-    samples = task.inputs(policy, task.draw(policy, random.random((6, len(task.rows), task.group))))
-    caller = Caller(function, samples)
+    group = world.defaults.group if group is None else group
+    task, metric = _prepare(world, world.defaults.beta_unless(beta), group)
+    policy = task.perturbed(random, 0.5)
+    responses = sampler.draw(task, policy, random.random((6, len(task.rows), group)))
+    batched = BatchedLoss(adapter, sampler.inputs(task, policy, responses))
 
     with tqdm(desc="Auditing", total=1 + len(NAMES), leave=False, disable=not progress) as bar:
-        end = Solver(caller, ruler, random).settle(task, effort * TOKENS_FOR_THE_END)
-        finding, checks = find(end, ruler), {}
+        end = Solver(batched, metric, random).solve(task, effort * TOKENS_FOR_THE_END)
+        finding, checks = find(end, metric), {}
         bar.update()
-        on_target = finding.verdict == "target"
-        for name, check in Checker(
-            caller, ruler, end, on_target, random, effort * TOKENS_FOR_A_CHECK
-        ):
-            checks[name] = check
+        on_target, tokens = finding.verdict == "target", effort * TOKENS_FOR_A_CHECK
+        checker = Checker(batched, task, metric, end, on_target, random, tokens)
+        for name in NAMES:
+            checks[name] = checker.run(name)
             bar.update()
 
-    approximate = caller.way == "merged" and caller.mixes_prompts and not on_target
-    return Audit(
-        loss=function.name,
+    summary = finding.summary
+    if batched.mode == "merged" and batched.mixes_prompts and not on_target:
+        summary += " Its statistics were taken over a large batch."
+    report = Audit(
+        loss=adapter.name,
         beta=task.beta,
         group=task.group,
         verdict=finding.verdict,
-        summary=finding.summary + approximate * " Its statistics were taken over a large batch.",
+        summary=summary,
         effective_beta=finding.beta,
         effective_beta_by_prompt=dict(zip(world.prompts, finding.betas.tolist(), strict=True)),
-        end=ruler.target.measure_logp(end.logp),
+        end=metric.target.measure_logp(end.logp),
         error=finding.error,
         collapses=end.collapsed and finding.verdict == "elsewhere",
         checks=checks,
-        causes=recognise(function, task, finding, checks),
+        causes=(),
         policy=world.policy_from(end.logp),
         world=world,
     )
+    return diagnose(Probe(adapter, task, max(4, task.group), report))
 
 
 def assert_aims_at_target(
@@ -120,7 +123,7 @@ def assert_aims_at_target(
     return report
 
 
-def _prepare(world: World, beta: float, group: int) -> tuple[Task, Ruler]:
+def _prepare(world: World, beta: float, group: int) -> tuple[Task, Metric]:
     target, tree = Target(world, check_positive("beta (β)", beta)), tree_of(world)
     size = math.prod(tree.layout.shape) * tree.depth * check_count("group", group)
     if size > MAX_TOKENS:
@@ -129,15 +132,15 @@ def _prepare(world: World, beta: float, group: int) -> tuple[Task, Ruler]:
             f"is {MAX_TOKENS:,}. Use fewer prompts or a smaller group."
         )
     check_finite(target.rewards[target.ref_logp.isfinite()])
-    ruler = Ruler(target)
-    if ruler.reach == 0:
+    metric = Metric(target)
+    if metric.reward_range == 0:
         raise InputError(
             "Each prompt's responses all have the same reward, so π* is the reference at any β, "
             "and this task cannot tell one loss from another."
         )
-    if not 1 / MAX_REACH <= ruler.reach <= MAX_REACH:
+    if not 1 / MAX_RANGE <= metric.reward_range <= MAX_RANGE:
         raise InputError(
-            f"The rewards span {ruler.reach:.3g} times β. An audit needs from {1 / MAX_REACH:g} to "
-            f"{MAX_REACH:g}: choose a β nearer their scale."
+            f"The rewards span {metric.reward_range:.3g} times β. An audit needs from "
+            f"{1 / MAX_RANGE:g} to {MAX_RANGE:g}: choose a β nearer their scale."
         )
-    return Task.of(world, target, group), ruler
+    return Task.of(world, target, group), metric

@@ -1,7 +1,7 @@
-"""Testing a guess directly: does the expected gradient draw policies in to it?
+"""A direct test of whether a policy is a stable fixed point of the expected gradient.
 
 Where advantages are divided by a std that shrinks to 0, the gradient is as steep next to its end
-point as far away, and a descent can stall or overshoot. This test needs only the gradient's side.
+point as far away, and a descent can stall or overshoot. This test needs only the gradient's sign.
 """
 
 import math
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from course_lib.audit.expected import ExpectedGradient
-from course_lib.audit.ruler import Ruler
+from course_lib.audit.expected_gradient import ExpectedGradient
+from course_lib.audit.metric import Metric
 from course_lib.core.shapes import Floats
 
 RADIUS, MOST_NATS = 0.005, 0.02  # of the nearest policies tried: as a gap, and in log-probability
@@ -19,18 +19,18 @@ MOST_POSITIONS = 8  # later tokens are tried together
 WIDEST_BETA = 64  # as a multiple of the β asked for
 
 
-def attracts(
-    gradient: ExpectedGradient, ruler: Ruler, logp: Tensor, random: np.random.Generator
+def is_stable(
+    gradient: ExpectedGradient, metric: Metric, logp: Tensor, random: np.random.Generator
 ) -> bool:
-    """From close by, on both sides in three directions, from π_ref, and at each position."""
+    """Whether the gradient points back to `logp`: from nearby, from π_ref, and at each position."""
     task = gradient.task
     centre = task.branch_logp(logp)
     back = task.reference - centre
-    radius = min(RADIUS, MOST_NATS / ruler.way_to(logp))
+    radius = min(RADIUS, MOST_NATS / metric.unit(logp))
 
     def nearby(direction: Floats) -> list[Floats]:
         direction = direction / max(np.abs(direction).max(), 1e-300) * 1e-3
-        gap = ruler.gap(task.response_logp(task.normalised(centre + direction)), logp)
+        gap = metric.gap(task.response_logp(task.normalised(centre + direction)), logp)
         return [side * direction * radius / gap for side in (1, -1)] if gap > 1e-12 else []
 
     def restoring(offset: Floats) -> Floats:
@@ -57,25 +57,26 @@ def attracts(
     return bool((by_prompt[prompt[has_choice]] > 0).all())
 
 
-def balancing_optimum(gradient: ExpectedGradient, ruler: Ruler) -> Tensor:
+def balancing_optimum(gradient: ExpectedGradient, metric: Metric) -> Tensor:
     """The π* at which the gradient asks for neither more reward nor less, by bisection on β."""
     task = gradient.task
 
     def optimum(log_beta: float) -> Tensor:
-        return ruler.optimum(torch.full((len(task.rows),), math.exp(log_beta), dtype=torch.float64))
+        return metric.optimum(
+            torch.from_numpy(np.full(len(task.rows), math.exp(log_beta)))
+        )
 
     low, high = (math.log(task.beta) + side * math.log(WIDEST_BETA) for side in (-1, 1))
     for _ in range(16):
         middle = (low + high) / 2
         policy = task.branch_logp(optimum(middle))
         greedier = task.branch_logp(optimum(middle - 0.01)) - policy
-        low, high = (
-            (low, middle) if _by_branch(gradient, policy, greedier).sum() > 0 else (middle, high)
-        )
+        wants_more = _by_branch(gradient, policy, greedier).sum() > 0
+        low, high = (low, middle) if wants_more else (middle, high)
     return optimum(high)
 
 
 def _by_branch(gradient: ExpectedGradient, policy: Floats, direction: Floats) -> Floats:
-    """The pull along a direction. What the reference writes counts too, however rare it now is."""
+    """The gradient along a direction, weighted by visits under both the policy and π_ref."""
     task = gradient.task
-    return (task.chances(policy) + task.chances(task.reference)) * gradient(policy) * direction
+    return (task.visits(policy) + task.visits(task.reference)) * gradient(policy) * direction

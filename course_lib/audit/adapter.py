@@ -1,4 +1,4 @@
-"""Calling a user's loss, and saying what is wrong if it cannot be used."""
+"""The adapter from a user's loss to per-token coefficients, which are all that an audit reads."""
 
 import inspect
 from collections.abc import Callable
@@ -35,12 +35,18 @@ class Inputs:
         changed: dict[str, Any] = {name: change(getattr(self, name)) for name in TENSORS}
         return replace(self, **changed)
 
+    def per_token(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return self.mapped(lambda x: change(x) if x.dim() == self.mask.dim() else x)
+
+    def truncated(self, tokens: int) -> Self:
+        return self.per_token(lambda x: x * (torch.arange(x.shape[-1]) < tokens))
+
     def __getitem__(self, index: Any) -> Self:
         return self.mapped(lambda tensor: tensor[index])
 
 
-class UserLoss:
-    """A token's *weight* is −∂loss/∂logp: how hard a step of descent pushes that token up."""
+class LossAdapter:
+    """A token's coefficient is −∂loss/∂logp. In REINFORCE, that is the advantage."""
 
     def __init__(self, function: Loss) -> None:
         if not callable(function):
@@ -55,35 +61,31 @@ class UserLoss:
         return 1e-6 if self.dtype == torch.float32 else 1e-11
 
     def try_out(self, batch: Inputs) -> None:
-        """Settle on a float type, and refuse a function that does not repeat itself."""
+        """Choose a float type, and refuse a function that does not repeat itself."""
         try:
-            first = self.weights(batch)
+            first = self.coefficients(batch)
         except NotFinite:
             raise
         except InputError as error:
-            self.dtype = torch.float32  # code that names it is right on a real model's tensors
+            self.dtype = torch.float32  # code that requires float32 works on a real model
             try:
-                first = self.weights(batch)
+                first = self.coefficients(batch)
             except InputError:
                 raise error from error.__cause__
-        if not torch.allclose(first, self.weights(batch), rtol=1e-5, atol=1e-12):
+        if not torch.allclose(first, self.coefficients(batch), rtol=1e-5, atol=1e-12):
             raise InputError(
                 f"{self.name} gave two different gradients for one batch. Hold still whatever it "
                 "remembers between calls, such as a running baseline, and draw any random numbers "
                 "with torch."
             )
 
-    def weights(self, batch: Inputs, *, vectorised: bool = False, seed: int = 0) -> Tensor:
+    def coefficients(self, batch: Inputs, *, vectorised: bool = False, seed: int = 0) -> Tensor:
         """`vectorised` takes several batches, and shows them to the function one at a time."""
         with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
             leaf = batch.logp.to(self.dtype, copy=True).requires_grad_()
-            tensors = {
-                name: leaf.clone()
-                if name == "logp"
-                else getattr(batch, name).to(self.dtype, copy=True)
-                for name in TENSORS
-                if name in self.takes
-            }
+            names = [name for name in TENSORS if name in self.takes and name != "logp"]
+            tensors = {name: getattr(batch, name).to(self.dtype, copy=True) for name in names}
+            tensors["logp"] = leaf.clone()
             numbers = {"beta": batch.beta} if "beta" in self.takes else {}
 
             def call(given: dict[str, Tensor]) -> Tensor:
@@ -91,16 +93,16 @@ class UserLoss:
 
             try:
                 value = (torch.vmap(call, randomness="same") if vectorised else call)(tensors)
-                slope = self._slope(value, leaf)
+                gradient = self._gradient(value, leaf)
             except InputError:
                 raise
             except (Exception, SystemExit) as error:
                 raise InputError(f"{self.name} raised {described(error)}") from error
         if not value.isfinite().all():
             raise NotFinite(f"{self.name} returned NaN or infinity{_hint(batch)}")
-        if not slope.sum().isfinite():
+        if not gradient.sum().isfinite():
             raise NotFinite(f"{self.name} has a gradient of NaN or infinity{_hint(batch)}")
-        return -slope.double()
+        return -gradient.double()
 
     def _one_number(self, value: Any) -> Tensor:
         if value is None:
@@ -112,9 +114,7 @@ class UserLoss:
             )
         if not isinstance(value, Tensor):
             kind = type(value).__name__
-            raise InputError(
-                f"{self.name} returned a {kind}. Return only the loss, as a scalar tensor."
-            )
+            raise InputError(f"{self.name} returned a {kind}. Return only the scalar loss tensor.")
         if value.numel() != 1:
             raise InputError(
                 f"{self.name} returned a tensor of shape {tuple(value.shape)}, not a scalar. "
@@ -122,7 +122,7 @@ class UserLoss:
             )
         return value
 
-    def _slope(self, value: Tensor, leaf: Tensor) -> Tensor:
+    def _gradient(self, value: Tensor, leaf: Tensor) -> Tensor:
         if value.requires_grad:
             return torch.autograd.grad(value.sum(), leaf, materialize_grads=True)[0]
         return torch.zeros_like(leaf)  # a loss may skip a batch by returning a constant
@@ -136,15 +136,14 @@ def _arguments_of(function: Loss, name: str) -> frozenset[str]:
     offered = f"It is called by keyword, with those that it names of {', '.join(ARGUMENTS)}."
     takes: set[str] = set()
     for parameter in parameters:
-        if parameter.kind is parameter.VAR_KEYWORD:
+        kind = parameter.kind
+        if kind is parameter.VAR_KEYWORD:
             takes.update(ARGUMENTS)
-        elif parameter.kind is parameter.POSITIONAL_ONLY:
+        elif kind is parameter.POSITIONAL_ONLY:
             raise InputError(f"{name} takes {parameter.name!r} by position only. {offered}")
         elif parameter.name in ARGUMENTS:
             takes.add(parameter.name)
-        elif (
-            parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
-        ):
+        elif parameter.default is parameter.empty and kind is not parameter.VAR_POSITIONAL:
             raise InputError(
                 f"{name} has an unknown argument, {parameter.name!r}. {offered} Give any other a "
                 "default value."

@@ -1,4 +1,4 @@
-"""The quickest way to get a loss's weights on thousands of batches, of those that agree with it."""
+"""A loss's coefficients on thousands of batches, by the fastest mode that gives the same result."""
 
 import contextlib
 import warnings
@@ -7,10 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from course_lib.audit.loss import Inputs, UserLoss
+from course_lib.audit.adapter import Inputs, LossAdapter
 from course_lib.errors import InputError
 
-SAME = 1e-4  # of the weights' size; above float32's rounding
+SAME = 1e-4  # of the coefficients' size; above float32's rounding
 ALIKE = 0.03  # leaves room for a std that divides by n − 1
 
 
@@ -27,41 +27,40 @@ def differ(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).norm() > SAME * max(first.norm(), second.norm()))
 
 
-class Caller:
-    """`samples` are a few ordinary batches, on which each way is compared with plain calls.
+class BatchedLoss:
+    """`samples` are a few ordinary batches, on which each mode is compared with plain calls.
 
     vectorised   torch.vmap: exact, but a function cannot branch on its data
     merged       batches stacked as more prompts: exact, up to scale, if prompts do not interact
     plain        one call for each batch
     """
 
-    def __init__(self, loss: UserLoss, samples: Inputs) -> None:
-        self.loss = loss
-        loss.try_out(samples[0])
+    def __init__(self, adapter: LossAdapter, samples: Inputs) -> None:
+        self.adapter = adapter
+        adapter.try_out(samples[0])
         plain = self._plain(samples, 0)
         if not (plain * samples.mask).any():
             raise InputError(
-                f"{loss.name} has no gradient with respect to `logp`. Look for a `.detach()`, a "
-                "`no_grad`, or `old_logp` where `logp` was meant."
+                f"{adapter.name} has no gradient with respect to `logp`. Look for a `.detach()`, "
+                "a `no_grad`, or `old_logp` where `logp` was meant."
             )
         self.mixes_prompts = self._mixes_prompts(samples, plain)
-        reseated = self._plain(samples.mapped(lambda x: x.roll(1, 2)), 0).roll(-1, 2)
-        # If it treats a group's seats differently, a response must be tried in several.
-        self.fewest_draws = min(samples.reward.shape[-1], 8) if differ(plain, reseated) else 1
-        self.way = self._quickest(samples, plain)
+        rotated = self._plain(samples.mapped(lambda x: x.roll(1, 2)), 0).roll(-1, 2)
+        # If the order within a group matters, a response must be tried in several places.
+        self.fewest_draws = min(samples.reward.shape[-1], 8) if differ(plain, rotated) else 1
+        self.mode = self._fastest(samples, plain)
 
-    def weights(self, batches: Inputs, seed: int) -> Tensor:
-        ways = {"vectorised": self._vectorised, "merged": self._merged, "plain": self._plain}
-        return ways[self.way](batches, seed)
+    def coefficients(self, batches: Inputs, seed: int) -> Tensor:
+        modes = {"vectorised": self._vectorised, "merged": self._merged, "plain": self._plain}
+        return modes[self.mode](batches, seed)
 
     def _mixes_prompts(self, samples: Inputs, plain: Tensor) -> bool:
         others_changed = samples.mapped(lambda x: torch.cat([x[:, :1], x[:, 1:].roll(1, 0)], 1))
         first_changed = samples.mapped(lambda x: torch.cat([x[:, :1].roll(1, 0), x[:, 1:]], 1))
-        return differ(plain[:, 0], self._plain(others_changed, 0)[:, 0]) or differ(
-            plain[:, 1:], self._plain(first_changed, 0)[:, 1:]
-        )
+        first, others = self._plain(others_changed, 0)[:, 0], self._plain(first_changed, 0)[:, 1:]
+        return differ(plain[:, 0], first) or differ(plain[:, 1:], others)
 
-    def _quickest(self, samples: Inputs, plain: Tensor) -> Literal["vectorised", "merged", "plain"]:
+    def _fastest(self, samples: Inputs, plain: Tensor) -> Literal["vectorised", "merged", "plain"]:
         with contextlib.suppress(InputError):
             if not differ(self._vectorised(samples, 0), plain):
                 return "vectorised"
@@ -75,13 +74,12 @@ class Caller:
     def _vectorised(self, batches: Inputs, seed: int) -> Tensor:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            return self.loss.weights(batches, vectorised=True, seed=seed)
+            return self.adapter.coefficients(batches, vectorised=True, seed=seed)
 
     def _merged(self, batches: Inputs, seed: int) -> Tensor:
         merged = batches.mapped(lambda x: x.flatten(0, 1))
-        return self.loss.weights(merged, seed=seed).view_as(batches.logp)
+        return self.adapter.coefficients(merged, seed=seed).view_as(batches.logp)
 
     def _plain(self, batches: Inputs, seed: int) -> Tensor:
-        return torch.stack(
-            [self.loss.weights(batches[i], seed=seed) for i in range(len(batches.logp))]
-        )
+        each = (batches[i] for i in range(len(batches.logp)))
+        return torch.stack([self.adapter.coefficients(batch, seed=seed) for batch in each])

@@ -12,8 +12,8 @@ from course_lib.maths import optimal_logp
 BETA_RANGE = 25.0  # effective β is sought within e to this power of the β asked for
 
 
-class Ruler:
-    """A *gap* is a difference of log-probabilities, as a share of the way from π_ref to π*.
+class Metric:
+    """A *gap* is a difference of log-probabilities, as a share of that between π_ref and π*.
 
     A KL would hide a wrong β wherever π* is nearly certain, and would shrink with the square of
     1/β. On this scale, a β that is 10% off is a gap of about 0.1 at any β.
@@ -24,31 +24,30 @@ class Ruler:
         self._possible = target.ref_logp.isfinite()
         self._top = target.rewards.where(self._possible, -math.inf).amax(-1, keepdim=True)
         self._shortfall = (self._top - target.rewards).where(self._possible, 0.0)
-        self.reach: float = self._shortfall.max().item() / target.beta
+        self.reward_range: float = self._shortfall.max().item() / target.beta  # in units of β
 
     def gap(self, first: PerResponse, second: PerResponse) -> float:
-        return self._spread(first - second, second) / self.way_to(second)
+        return self._spread(first - second, second) / self.unit(second)
 
-    def way_to(self, logp: PerResponse) -> float:
+    def unit(self, logp: PerResponse) -> float:
         """The unit of a gap: from π_ref to π*, or to `logp` if that is further."""
-        return max(
-            self._spread(end - self.target.ref_logp, logp) for end in (self.target.logp, logp)
-        )
+        ends = self.target.logp, logp
+        return max(self._spread(end - self.target.ref_logp, logp) for end in ends)
 
     def _spread(self, values: PerResponse, near: PerResponse) -> float:
-        """The root mean square about each prompt's mean, over what any of three policies writes."""
+        """The root mean square about each prompt's mean, under a mix of π_ref, π* and `near`."""
         weight = (self.target.ref_logp.exp() + self.target.logp.exp() + near.exp()) / 3
         values = values.where(self._possible, 0.0)
         centred = values - (weight * values).sum(-1, keepdim=True)
         return (weight * centred.square()).sum(-1).mean().sqrt().item()
 
-    def best_betas(self, logp: PerResponse, shared: bool = False) -> PerPrompt:
+    def effective_betas(self, logp: PerResponse, shared: bool = False) -> PerPrompt:
         """The β that minimises KL(π ‖ π*), which is the one whose π* earns the same reward.
 
         It is infinite if the policy earns no more than π_ref, and NaN where all rewards are equal.
         """
 
-        def missed(policy: Tensor) -> Tensor:  # in logs, which keeps apart the nearly perfect
+        def missed(policy: Tensor) -> Tensor:  # in logs, to resolve nearly perfect policies
             log_mean = (policy + self._shortfall.log()).logsumexp(-1)
             return log_mean.logsumexp(0).expand_as(log_mean) if shared else log_mean
 
