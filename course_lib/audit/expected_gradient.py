@@ -13,6 +13,7 @@ from course_lib.audit import sampler
 from course_lib.audit.batched_loss import BatchedLoss
 from course_lib.audit.task import Task
 from course_lib.core.shapes import Floats
+from course_lib.tree.prefix_tree import PADDING
 
 CHUNK = 200_000  # tokens in one call
 # If prompts interact, responses inserted in other groups skew the batch's statistics. So at most
@@ -63,7 +64,7 @@ class ExpectedGradient:
                 inputs = sampler.inputs(task, policy, responses)
                 found[chunk] = self._loss.coefficients(inputs, int(seed))[:, :, member].numpy()
             total[self._inserted] += found[self._batch, self._row]
-        return total * (task.path < len(policy) - 1) / len(sampled)
+        return total * (task.path != PADDING) / len(sampled)
 
 
 def cost_of_a_draw(loss: BatchedLoss, task: Task) -> int:

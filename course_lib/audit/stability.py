@@ -37,7 +37,7 @@ def is_stable(
         policy = task.normalised(centre + offset)
         return -_by_branch(gradient, policy, policy - centre)
 
-    directions = (gradient(centre), back, random.normal(size=len(centre)))
+    directions = (gradient(centre), back, task.random_direction(random))
     offsets = [offset for direction in directions for offset in nearby(direction)]
     if not all(restoring(offset).sum() > 0 for offset in [*offsets, 0.5 * back, back]):
         return False
@@ -50,7 +50,7 @@ def is_stable(
     position, by_prompt = position.clip(max=MOST_POSITIONS), np.zeros(len(task.rows))
     for here in np.unique(position[has_choice]):
         moved = position == here
-        pushed_back = restoring(0.3 * random.normal(size=len(centre)) * moved) * moved
+        pushed_back = restoring(0.3 * task.random_direction(random) * moved) * moved
         by_prompt += np.bincount(prompt, pushed_back, len(by_prompt))
         if pushed_back.sum() <= 0:
             return False
@@ -62,9 +62,7 @@ def balancing_optimum(gradient: ExpectedGradient, metric: Metric) -> Tensor:
     task = gradient.task
 
     def optimum(log_beta: float) -> Tensor:
-        return metric.optimum(
-            torch.from_numpy(np.full(len(task.rows), math.exp(log_beta)))
-        )
+        return metric.optimum(torch.from_numpy(np.full(len(task.rows), math.exp(log_beta))))
 
     low, high = (math.log(task.beta) + side * math.log(WIDEST_BETA) for side in (-1, 1))
     for _ in range(16):

@@ -1,4 +1,4 @@
-"""A counted world as flat arrays. A policy here is a log-probability for each branch."""
+"""What is audited: a world's prefix tree, its rewards, β and the size of a group."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,17 +11,21 @@ from torch import Tensor
 from course_lib.core import World
 from course_lib.core.shapes import Floats, Ints
 from course_lib.exact import Target
-from course_lib.tree.levels import levels, most_in_node
+from course_lib.tree.prefix_tree import IMPOSSIBLE, PADDING, PrefixTree, tree_of
+from course_lib.tree.softmax import BranchSoftmax
 
 
 @dataclass(frozen=True)
 class Task:
-    """Responses are counted through the enumeration. The last branch stands for "no choice"."""
+    """A policy here is a log-probability for each of the tree's branches, except IMPOSSIBLE.
 
+    Responses are counted through the enumeration. One that is impossible is all PADDING.
+    """
+
+    tree: PrefixTree
     path: Ints  # (response, token): the branch that each token takes
-    node: Ints  # for each branch, its prefix; in rising order
-    reference: Floats  # for each branch
     mask: Floats  # (response, token)
+    reference: Floats  # for each branch
     reward: Tensor  # (prompt, response)
     possible: np.ndarray  # (prompt, response)
     beta: float
@@ -29,23 +33,17 @@ class Task:
 
     @classmethod
     def of(cls, world: World, target: Target, group: int) -> Self:
-        tree, cell = levels(world), world.enumeration.rows.cell
-        path = np.full((target.logp.numel(), len(tree)), -1)
-        node, reference = np.zeros(0, np.int64), np.zeros(0)
-        for position, level in enumerate(tree):
-            path[cell[level.responses], position] = len(node) + level.branch
-            node = np.append(node, level.node + node.max(initial=-1) + 1)
-            reference = np.append(reference, level.ref_logp)
-        return cls(
-            path=np.where(path < 0, len(node), path),
-            node=np.append(node, node[-1] + 1),
-            reference=np.append(reference, 0.0),
-            mask=(path >= 0).astype(float),
-            reward=target.rewards,
-            possible=target.ref_logp.isfinite().numpy(),
-            beta=target.beta,
-            group=group,
-        )
+        tree, possible = tree_of(world), target.ref_logp.isfinite().numpy()
+        branches = tree.branches(world.enumeration.batch).reshape(-1, tree.depth)
+        path = np.where(branches > IMPOSSIBLE, branches - 1, PADDING)[:, branches.any(0)]
+        mask = (path != PADDING).astype(float)
+        reference = np.delete(tree.branch_logp(world.reference), IMPOSSIBLE)
+        return cls(tree, path, mask, reference, target.rewards, possible, target.beta, group)
+
+    @cached_property
+    def node(self) -> Ints:
+        """For each branch, its prefix."""
+        return np.delete(self.tree.parent, IMPOSSIBLE)
 
     @cached_property
     def rows(self) -> list[Ints]:
@@ -54,8 +52,8 @@ class Task:
         return [row[self.possible[p, row]] + p * len(row) for p, row in enumerate(order)]
 
     def normalised(self, logits: Floats) -> Floats:
-        shifted = logits - most_in_node(logits, self.node)
-        return shifted - np.log(np.bincount(self.node, np.exp(shifted)))[self.node]
+        softmax = BranchSoftmax(self.tree, torch.from_numpy(np.insert(logits, IMPOSSIBLE, 0.0)))
+        return np.delete(softmax.logp, IMPOSSIBLE)
 
     def response_logp(self, policy: Floats) -> Tensor:
         """(prompt, response)"""
@@ -64,18 +62,23 @@ class Task:
 
     def branch_logp(self, logp: Tensor) -> Floats:
         """The policy that gives the responses these log-probabilities."""
-        mass = np.full(len(self.node), -1e300)
-        np.logaddexp.at(mass, self.path.ravel(), logp.flatten().numpy().repeat(self.path.shape[1]))
-        return self.normalised(mass)
+        logits = self.tree.logits_for(self.tree.layout.flat(logp))
+        return self.normalised(np.delete(logits.numpy(), IMPOSSIBLE))
 
     def visits(self, policy: Floats) -> Floats:
         """The probability of reaching each branch and taking it."""
         chance = self.response_logp(policy).exp().flatten().numpy().repeat(self.path.shape[1])
         return np.bincount(self.path.ravel(), chance, len(policy))
 
+    def random_direction(self, random: np.random.Generator) -> Floats:
+        """Drawn level by level, so that it does not depend on the order of a table's rows."""
+        places = np.concatenate([level.places[level.example] for level in self.tree.levels()])
+        order = np.append(self.tree.paths.values[places] - 1, PADDING)
+        return random.normal(size=len(order))[order.argsort()]
+
     def perturbed(self, random: np.random.Generator, size: float) -> Floats:
         """A policy near the reference, in no direction that the reward would favour."""
-        return self.normalised(self.reference + size * random.normal(size=len(self.reference)))
+        return self.normalised(self.reference + size * self.random_direction(random))
 
     def gradient(self, policy: Floats, coefficients: Floats) -> Floats:
         """Each branch's mean coefficient, less its prefix's. `coefficients` is (response, token).
@@ -95,6 +98,6 @@ class Task:
 
     def lengthened(self, extra: Ints) -> Self:
         """The same task, with tokens that are certain added to the end of each response."""
-        path = np.pad(self.path, ((0, 0), (0, extra.max())), constant_values=len(self.node) - 1)
+        path = np.pad(self.path, ((0, 0), (0, extra.max())), constant_values=PADDING)
         is_real = np.arange(path.shape[1]) < (self.mask.sum(-1) + extra)[:, None]
         return replace(self, path=path, mask=is_real.astype(float))
