@@ -23,8 +23,8 @@ def standardised(x):
     return centred(x) / (x.std(-1, keepdim=True, correction=0) + 1e-6)
 
 
-def k3(drift):
-    return (-drift).exp() - 1 + drift
+def k3(log_ratio):
+    return (-log_ratio).exp() - 1 + log_ratio
 
 
 def shaped(logp, ref_logp, mask, reward, beta):
@@ -43,16 +43,16 @@ def in_reward(advantage, times=1.0):
     return loss
 
 
-def in_loss(fine, advantage=loo):
+def in_loss(penalty, advantage=loo):
     def loss(logp, ref_logp, mask, reward, beta):
         gain = advantage(reward) * total(logp, mask)
-        return (beta * fine((logp - ref_logp) * mask) - gain).mean()
+        return (beta * penalty((logp - ref_logp) * mask) - gain).mean()
 
     return loss
 
 
-def half_square(drift):
-    return drift.sum(-1) ** 2 / 2
+def half_square(log_ratio):
+    return log_ratio.sum(-1) ** 2 / 2
 
 
 def ratio_of(x):
@@ -68,8 +68,8 @@ def ppo_with(surrogate):
 
 
 def to_go(logp, ref_logp, mask, reward, beta):
-    fines = ((logp.detach() - ref_logp) * mask).flip(-1).cumsum(-1).flip(-1)
-    return -total((reward[..., None] - beta * fines) * logp, mask).mean()
+    penalties = ((logp.detach() - ref_logp) * mask).flip(-1).cumsum(-1).flip(-1)
+    return -total((reward[..., None] - beta * penalties) * logp, mask).mean()
 
 
 def grpo_in_reward(logp, old_logp, ref_logp, mask, reward, beta):
@@ -111,8 +111,8 @@ def in_float32(logp, ref_logp, mask, reward, beta):
 
 
 def counted_twice(logp, ref_logp, mask, reward, beta):
-    fine = half_square((logp - ref_logp) * mask).mean()
-    return in_reward(loo)(logp, ref_logp, mask, reward, beta) + beta * fine
+    penalty = half_square((logp - ref_logp) * mask).mean()
+    return in_reward(loo)(logp, ref_logp, mask, reward, beta) + beta * penalty
 
 
 def summed_over_prompts(logp, ref_logp, mask, reward, beta):
@@ -134,8 +134,8 @@ def own_token_only(logp, ref_logp, mask, reward, beta):
 
 
 def k3_in_reward(logp, ref_logp, mask, reward, beta):
-    fine = total(k3(logp.detach() - ref_logp), mask)
-    return -(loo(reward - beta * fine) * total(logp, mask)).mean()
+    penalty = total(k3(logp.detach() - ref_logp), mask)
+    return -(loo(reward - beta * penalty) * total(logp, mask)).mean()
 
 
 def without_first(advantage):
@@ -151,6 +151,65 @@ def grpo_with(advantage):
         return (total(surrogate + beta * k3(logp - ref_logp), mask) / mask.sum(-1)).mean()
 
     return loss
+
+
+def unmasked(logp, ref_logp, mask, reward, beta):
+    return in_reward(loo)(logp, ref_logp, torch.ones_like(mask), reward, beta)
+
+
+def kl_over_the_width(logp, ref_logp, mask, reward, beta):
+    return in_reward(loo)(logp, ref_logp, mask, reward, beta / mask.shape[-1])
+
+
+def kl_over_the_length(logp, ref_logp, mask, reward, beta):
+    return in_reward(loo)(logp, ref_logp, mask, reward, beta / mask.sum(-1))
+
+
+def fixed_beta(logp, ref_logp, mask, reward, beta):
+    return in_reward(loo)(logp, ref_logp, mask, reward, 0.1)
+
+
+def last_token_only(logp, ref_logp, mask, reward, beta):
+    is_last = mask - torch.nn.functional.pad(mask[..., 1:], (0, 1))
+    weight = loo(reward)[..., None] * is_last - beta * (logp.detach() - ref_logp)
+    return -total(weight * logp, mask).mean()
+
+
+def clamp(ratio):
+    return ratio.clamp(0.8, 1.2)
+
+
+def ratio_to_the_reference(logp, ref_logp, mask, reward):
+    return total(clipped((logp - ref_logp).exp(), loo(reward)[..., None]), mask).mean()
+
+
+def undetached_ppo(logp, old_logp, ref_logp, mask, reward, beta):
+    advantage = loo(reward - beta * total(logp - ref_logp, mask))[..., None]
+    return total(clipped((logp - old_logp).exp(), advantage), mask).mean()
+
+
+def reward_only_logged(logp, ref_logp, mask, reward, beta):
+    gain = loo(reward) * total(logp.detach(), mask)
+    return (beta * half_square((logp - ref_logp) * mask) - gain).mean()
+
+
+def ppo_against_the_reference(logp, old_logp, ref_logp, mask, reward, beta):
+    advantage = loo(shaped(old_logp, ref_logp, mask, reward, beta))[..., None]
+    return total(clipped((logp - ref_logp).exp(), advantage), mask).mean()
+
+
+def ppo_per_length(logp, old_logp, ref_logp, mask, reward, beta):
+    lengths = mask.sum(-1, keepdim=True)
+    loss = ppo_with(lambda ratio, advantage: clipped(ratio, advantage) / lengths)
+    return loss(logp, old_logp, ref_logp, mask, reward, beta)
+
+
+def over_group_std(x):
+    return loo(x) / (x.std(-1, keepdim=True) + 1e-6)
+
+
+def dual_clip(ratio, advantage):
+    return torch.minimum(-3 * advantage, clipped(ratio, advantage))
 
 
 AT_TARGET = {
@@ -220,4 +279,47 @@ ELSEWHERE = {
     "detached": (in_loss(lambda d: half_square(d.detach())), "kl-has-no-gradient", True),
     "kl sign": (in_reward(loo, -1), "kl-sign", True),
     "all negated": (in_reward(lambda x: -loo(x)), "reward-descended", True),
+}
+
+RLOO, K2, PPO = in_reward(loo), in_loss(half_square), ppo_with(clipped)
+# For each cause, a loss that has the bug, and that loss changed as the cause's fix says.
+FIXES = {
+    "reward-has-no-gradient": (reward_only_logged, K2),
+    "reward-descended": (in_loss(half_square, lambda r: -loo(r)), K2),
+    "reward-instead-of-return": (last_token_only, to_go),
+    "token-without-credit": (without_first(loo), RLOO),
+    "ratio-to-the-reference": (ppo_against_the_reference, PPO),
+    "divided-by-std": (in_loss(half_square, over_group_std), K2),
+    "normalised-across-prompts": (
+        in_loss(half_square, lambda r: loo(r) / (r.std() + 1e-6)),
+        in_loss(half_square, over_group_std),
+    ),
+    "reference-left-out": (no_reference, RLOO),
+    "k1-in-loss": (ELSEWHERE["k1 as a loss"][0], RLOO),
+    "kl-has-no-gradient": (ELSEWHERE["detached"][0], RLOO),
+    "entropy-term": (not_detached, RLOO),
+    "kl-sign": (in_reward(loo, -1), RLOO),
+    "k3-in-loss": (ELSEWHERE["k3 on the response"][0], RLOO),
+    "per-token-kl": (ELSEWHERE["k2 per token"][0], RLOO),
+    "estimator-in-reward": (k3_in_reward, RLOO),
+    "beta-ignored": (fixed_beta, RLOO),
+    "kl-averaged-over-tokens": (kl_over_the_length, RLOO),
+    "kl-clamped": (in_loss(lambda d: k3(d).clamp(max=10).sum(-1)), ELSEWHERE["k3 per token"][0]),
+    "own-reward-in-baseline": (in_loss(half_square, centred), K2),
+    "divided-by-length": (ppo_per_length, PPO),
+    "length-in-one-term": (undetached_ppo, PPO),
+    "group-of-one": (in_loss(half_square, centred), in_loss(half_square, lambda r: r - 0.5)),
+    "terms-scaled-unequally": (AT_OTHER_BETA["no half"][0], K2),
+    "reward-level-matters": (
+        in_loss(half_square, lambda r: loo(r.clamp(-8, 8))),
+        in_loss(half_square, lambda r: loo(r).clamp(-8, 8)),
+    ),
+    "padding-counted": (unmasked, RLOO),
+    "winner-without-gradient": (
+        ppo_with(dual_clip),
+        ppo_with(lambda r, a: torch.where(a < 0, dual_clip(r, a), clipped(r, a))),
+    ),
+    "ratio-misused": (ppo_with(lambda r, a: a / r), ppo_with(lambda r, a: -a * r)),
+    "min-before-advantage": (AT_TARGET["min before advantage"], PPO),
+    "clip-without-min": (ppo_with(lambda r, a: -clamp(r) * a), PPO),
 }

@@ -17,48 +17,9 @@ from tests.small_worlds import world_of
 from tools.random_tables import random_world
 
 RLOO = AT_TARGET["rloo"]
-
-
-def unmasked(logp, ref_logp, mask, reward, beta):
-    return RLOO(logp, ref_logp, torch.ones_like(mask), reward, beta)
-
-
-def kl_over_the_width(logp, ref_logp, mask, reward, beta):
-    return RLOO(logp, ref_logp, mask, reward, beta / mask.shape[-1])
-
-
-def kl_over_the_length(logp, ref_logp, mask, reward, beta):
-    return RLOO(logp, ref_logp, mask, reward, beta / mask.sum(-1))
-
-
-def fixed_beta(logp, ref_logp, mask, reward, beta):
-    return RLOO(logp, ref_logp, mask, reward, 0.1)
-
-
-def last_token_only(logp, ref_logp, mask, reward, beta):
-    is_last = mask - torch.nn.functional.pad(mask[..., 1:], (0, 1))
-    weight = known.loo(reward)[..., None] * is_last - beta * (logp.detach() - ref_logp)
-    return -known.total(weight * logp, mask).mean()
-
-
-def clamp(ratio):
-    return ratio.clamp(0.8, 1.2)
-
-
-def ratio_to_the_reference(logp, ref_logp, mask, reward):
-    return known.total(
-        known.clipped((logp - ref_logp).exp(), known.loo(reward)[..., None]), mask
-    ).mean()
-
-
-def undetached_ppo(logp, old_logp, ref_logp, mask, reward, beta):
-    advantage = known.loo(reward - beta * known.total(logp - ref_logp, mask))[..., None]
-    return known.total(known.clipped((logp - old_logp).exp(), advantage), mask).mean()
-
-
 FLAWS = [
-    (ratio_to_the_reference, "gradient", "changes-end", "ratio-to-the-reference"),
-    (undetached_ppo, "length", "changes-end", "length-in-one-term"),
+    (known.ratio_to_the_reference, "gradient", "changes-end", "ratio-to-the-reference"),
+    (known.undetached_ppo, "length", "changes-end", "length-in-one-term"),
     (
         ppo_with(lambda r, a: torch.minimum(-3 * a.detach(), known.clipped(r, a))),
         "off-policy",
@@ -74,9 +35,9 @@ FLAWS = [
     (known.grpo_with(known.centred), "group-size", "changes-end", "own-reward-in-baseline"),
     (AT_TARGET["group std"], "gradient", "changes-path", None),
     (AT_TARGET["min before advantage"], "off-policy", "changes-path", "min-before-advantage"),
-    (ppo_with(lambda r, a: -clamp(r) * a), "off-policy", "changes-path", "clip-without-min"),
+    (ppo_with(lambda r, a: -known.clamp(r) * a), "off-policy", "changes-path", "clip-without-min"),
     (
-        ppo_with(lambda r, a: -torch.maximum(r * a, clamp(r) * a)),
+        ppo_with(lambda r, a: -torch.maximum(r * a, known.clamp(r) * a)),
         "off-policy",
         "changes-path",
         "clip-without-min",
@@ -88,9 +49,9 @@ FLAWS = [
         "changes-end",
         "normalised-across-prompts",
     ),
-    (unmasked, "padding", "changes-end", "padding-counted"),
-    (kl_over_the_width, "padding", "changes-end", "padding-counted"),
-    (kl_over_the_length, "length", "changes-end", "kl-averaged-over-tokens"),
+    (known.unmasked, "padding", "changes-end", "padding-counted"),
+    (known.kl_over_the_width, "padding", "changes-end", "padding-counted"),
+    (known.kl_over_the_length, "length", "changes-end", "kl-averaged-over-tokens"),
     (AT_TARGET["grpo in reward"], "length", "changes-path", "divided-by-length"),
     (
         AT_OTHER_BETA["own reward in the mean"][0],
@@ -98,8 +59,8 @@ FLAWS = [
         "changes-end",
         "own-reward-in-baseline",
     ),
-    (fixed_beta, "gradient", "changes-end", "beta-ignored"),
-    (last_token_only, "gradient", "changes-end", "reward-instead-of-return"),
+    (known.fixed_beta, "gradient", "changes-end", "beta-ignored"),
+    (known.last_token_only, "gradient", "changes-end", "reward-instead-of-return"),
 ]
 
 
@@ -137,9 +98,9 @@ def test_a_masked_first_token_is_not_taken_for_an_ignored_beta():
 def test_the_assertion_fails_with_the_report():
     with pytest.raises(AssertionError, match="Likely cause: k1-in-loss"):
         assert_aims_at_target(ELSEWHERE["k1 as a loss"][0])
-    assert_aims_at_target(unmasked, also=["length"])
+    assert_aims_at_target(known.unmasked, also=["length"])
     with pytest.raises(AssertionError, match="does not pass: padding"):
-        assert_aims_at_target(unmasked, also=["padding"])
+        assert_aims_at_target(known.unmasked, also=["padding"])
     with pytest.raises(AssertionError, match="does not pass: off-policy"):
         assert_aims_at_target(RLOO, also=["off-policy"])  # which it cannot be tested for
     with pytest.raises(InputError, match="'clip'"):
@@ -236,6 +197,8 @@ def test_the_command(course, tmp_path):
     right, wanted = (torch.tensor(1 / beta).sigmoid().item() for beta in (1, 2))
     assert result["reward"] == approx(right, abs=1e-3) and result["reward"] > wanted
     assert "Where does it end" in (tmp_path / "end.html").read_text(encoding="utf-8")
+    assert result["causes"][0]["fix"] == result["causes"][0]["mend"]
+    assert "To fix it" in " ".join(course("audit mine.py:halved")[1].split())
     assert "Likely cause" in course("audit mine.py:halved")[1]
     assert "already exists" in course("audit mine.py:halved --figure end.html")[2]
 

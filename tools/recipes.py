@@ -31,8 +31,8 @@ TABLE = re.compile(r"^\| Recipe \|.*?\n(?=\n|\Z)", re.M | re.S)
 
 
 def rloo(logp: Tensor, ref_logp: Tensor, mask: Tensor, reward: Tensor, beta: float) -> Tensor:
-    drift = ((logp.detach() - ref_logp) * mask).sum(-1)
-    return -(leave_one_out(reward - beta * drift) * (logp * mask).sum(-1)).mean()
+    log_ratio = ((logp.detach() - ref_logp) * mask).sum(-1)
+    return -(leave_one_out(reward - beta * log_ratio) * (logp * mask).sum(-1)).mean()
 
 
 def per_response(values: Tensor, mask: Tensor) -> Tensor:
@@ -52,13 +52,13 @@ def grpo(
     beta: float,
     by_std: bool = True,
     average: Callable[[Tensor, Tensor], Tensor] = per_response,
-    leash: float = 1.0,
+    kl_scale: float = 1.0,
 ) -> Tensor:
     advantage = reward - reward.mean(-1, keepdim=True)
     if by_std:
         advantage = advantage / (reward.std(-1, correction=0, keepdim=True) + 1e-6)
     surrogate = clipped_loss((logp - old_logp).exp(), advantage[..., None], 0.2)
-    return average(surrogate + leash * beta * k3(logp - ref_logp), mask)
+    return average(surrogate + kl_scale * beta * k3(logp - ref_logp), mask)
 
 
 def reinforce_plus_plus(
@@ -75,12 +75,12 @@ def with_kl(k: Estimator, use: Use, per_token: bool) -> Loss:
     def loss(logp: Tensor, ref_logp: Tensor, mask: Tensor, reward: Tensor, beta: float) -> Tensor:
         whole, ref_whole = (logp * mask).sum(-1), (ref_logp * mask).sum(-1)
         if not per_token:
-            fine = kl_term(k, use, whole, ref_whole)
+            penalty = kl_term(k, use, whole, ref_whole)
         elif use == "reward":
-            fine = (k(logp - ref_logp).detach() * mask).sum(-1) * whole
+            penalty = (k(logp - ref_logp).detach() * mask).sum(-1) * whole
         else:
-            fine = (kl_term(k, use, logp, ref_logp) * mask).sum(-1)
-        return (beta * fine - leave_one_out(reward) * whole).mean()
+            penalty = (kl_term(k, use, logp, ref_logp) * mask).sum(-1)
+        return (beta * penalty - leave_one_out(reward) * whole).mean()
 
     return loss
 
@@ -91,8 +91,8 @@ def recipes() -> Iterator[tuple[str, Loss]]:
     yield "GRPO", grpo
     yield "Dr. GRPO, with GRPO's KL", partial(grpo, by_std=False, average=by_a_constant)
     yield "DAPO's normalisation, with GRPO's KL", partial(grpo, average=mean_over_tokens)
-    yield "Dr. GRPO, with no KL", partial(grpo, by_std=False, average=by_a_constant, leash=0.0)
-    yield "DAPO's normalisation, with no KL", partial(grpo, average=mean_over_tokens, leash=0.0)
+    yield "Dr. GRPO, with no KL", partial(grpo, by_std=False, average=by_a_constant, kl_scale=0.0)
+    yield "DAPO's normalisation, with no KL", partial(grpo, average=mean_over_tokens, kl_scale=0.0)
     uses: dict[Use, str] = {
         "reward": "in the reward",
         "loss": "in the loss",
