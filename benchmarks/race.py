@@ -22,9 +22,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks.bare_loop import BETA, ROUTES, Bare
 from course_lib.core import World
+from course_lib.data.task_table import Entry
 from course_lib.exact import Target
 from course_lib.race import Race
-from course_lib.worlds.table import Entry, table_world
+from course_lib.worlds.table import table_world
 
 
 def make_table(prompts: int, vocabulary: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from course_lib.core import Route, World
+from course_lib.core import Route, World, require_counted
 from course_lib.core.settings import check_count
 from course_lib.errors import InputError, described
 from course_lib.exact import Target
@@ -52,7 +52,7 @@ class Race:
             "group": lambda: self.group_size,
             "pairs": lambda: self.pairs,
             "proposals": lambda: self.proposals,
-            "enumeration": lambda: self.world.enumeration,
+            "enumeration": lambda: require_counted(self.world).enumeration,
             "teacher": lambda: self.target.policy,
         }
         arguments = {name: offered[name]() for name in offered.keys() & entry.arguments}

@@ -5,7 +5,8 @@ from decimal import Decimal, localcontext
 
 from hypothesis import strategies as st
 
-from course_lib.worlds.table import Entry, table_world
+from course_lib.data.task_table import Entry
+from course_lib.worlds.table import table_world
 
 UNEVEN = {
     "p": {"a": (0.3, 0.0), "a b": (0.2, 1.0), "a b c": (0.1, 0.4), "b a": (0.4, -0.5)},

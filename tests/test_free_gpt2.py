@@ -9,13 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
+from course_lib import views
+from course_lib.audit import audit_loss
 from course_lib.errors import InputError
-from course_lib.exact import EstimatedTarget, Target
+from course_lib.exact import EstimatedTarget, Target, beta_choices, frontier, prefix_values
 from course_lib.models import kernels
 from course_lib.models.gpt2 import scoring, vocabulary
+from course_lib.race import Race
 from course_lib.routes import DPO, RLOO, compare
 from course_lib.training import Run, fit_reward_model
-from course_lib.worlds import free_gpt2_world, save_pretrained
+from course_lib.worlds import free_gpt2_world, save_pretrained, write_table
+from tests.known_losses import AT_TARGET
 from tests.tiny_networks import (
     FREE_ROUTES,
     alone_in_transformers,
@@ -206,8 +210,6 @@ def test_the_reward_model_reads_the_last_token_and_the_critic_starts_as_its_copy
 @pytest.mark.parametrize(
     ("act", "message"),
     [
-        (lambda w: Target(w, 0.5), "too many responses to list"),
-        (lambda w: Run(RLOO(), w).predict(), "too many responses to list"),
         (lambda w: Run(DPO(), w), "past free text's limit of 50,000"),
         (lambda w: w.reference.sample("ab", 2), "must be a list"),
         (lambda w: w.reference.sample([], 2), "must be a list"),
@@ -222,6 +224,39 @@ def test_the_reward_model_reads_the_last_token_and_the_critic_starts_as_its_copy
 def test_bad_input_is_named(act, message):
     with pytest.raises(InputError, match=message):
         act(tiny_free_world())
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda w: Target(w, 0.5),
+        lambda w: Run(RLOO(), w).predict(),
+        lambda w: frontier(w, [0.5]),
+        lambda w: prefix_values(w, w.reference, 0.5),
+        lambda w: write_table("never.csv", w, w.reference),
+        lambda w: audit_loss(AT_TARGET["rloo"], w),
+        lambda w: Race(w).run("exact"),
+        lambda w: Race(w).run("distill"),
+        beta_choices,
+        views.beta_slider,
+        views.prefix_tree,
+        views.grpo_widget,
+        views.dpo_widget,
+        views.rejection_widget,
+    ],
+)
+def test_what_needs_a_counted_world_says_so(act):
+    with pytest.raises(InputError, match="too many responses to list") as caught:
+        act(tiny_free_world())
+    assert caught.traceback[-1].name == "require_counted"
+
+
+@pytest.mark.parametrize("name", ["enumeration", "policy_from", "locate"])
+def test_free_text_lacks_a_counted_worlds_members_with_the_released_error(name):
+    world = tiny_free_world()
+    assert not hasattr(world, name)
+    with pytest.raises(InputError, match="too many responses to list"):
+        getattr(world, name)
 
 
 @pytest.mark.pretrained

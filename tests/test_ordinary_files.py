@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 
 from course_lib.cli.output import printable
 from course_lib.data import read_preferences, read_prompts
+from course_lib.data.task_table import Entry
 from course_lib.errors import InputError, Notice
 from course_lib.exact import EstimatedTarget
 from course_lib.routes import DPO, RLOO, Rejection
 from course_lib.training import Run
 from course_lib.tree import prefix_tree
 from course_lib.worlds import read_table, write_table
-from course_lib.worlds.table import Entry, table_world
+from course_lib.worlds.table import table_world
 
 pytestmark = pytest.mark.filterwarnings("error::course_lib.errors.Notice")
 SIDES = {"chosen": "Red.", "rejected": "Blue."}

@@ -10,12 +10,13 @@ import torch
 
 from course_lib.core import Comparisons
 from course_lib.core.randomness import seeded
+from course_lib.data.task_table import Entry
 from course_lib.errors import InputError, Notice
 from course_lib.exact import Target
 from course_lib.routes import DPO, PPO, RLOO, Distill, compare
 from course_lib.training import Run, fingerprints, fit_reward_model
 from course_lib.worlds import text_reward, toy_world
-from course_lib.worlds.table import Entry, table_world
+from course_lib.worlds.table import table_world
 from tests.tiny_networks import tiny_free_world
 
 

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from pytest import approx
 
+from course_lib.data import task_table
 from course_lib.errors import InputError, Notice
-from course_lib.worlds import read_table, table_file, write_table
+from course_lib.worlds import read_table, write_table
 from tests.small_worlds import tables, world_of
 from tests.tiny_networks import perturbed
 
@@ -98,7 +99,7 @@ def test_other_numbers_settle_what_a_comma_means(tmp_path):
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(table_file, "MAX_BYTES", 10)
+    monkeypatch.setattr(task_table, "MAX_BYTES", 10)
     with pytest.raises(InputError, match="larger than the limit"):
         read(tmp_path, CLEAN)
 

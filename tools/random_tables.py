@@ -2,11 +2,12 @@
 
 import random
 
-from course_lib.core import World
-from course_lib.worlds.table import Entry, table_world
+from course_lib.core import CountedWorld
+from course_lib.data.task_table import Entry
+from course_lib.worlds.table import table_world
 
 
-def random_world(seed: int, prompts: int = 3, responses: int = 30) -> World:
+def random_world(seed: int, prompts: int = 3, responses: int = 30) -> CountedWorld:
     draw, table = random.Random(seed), {}
     for prompt in range(prompts):
         texts = (tuple(draw.choices("abc", k=draw.randint(1, 5))) for _ in range(responses))

@@ -89,7 +89,7 @@ def audit_loss(
         collapses=end.collapsed and finding.verdict == "elsewhere",
         checks=checks,
         causes=(),
-        policy=world.policy_from(end.logp),
+        policy=metric.target.world.policy_from(end.logp),
         world=world,
     )
     return diagnose(Probe(adapter, task, max(4, task.group), report))

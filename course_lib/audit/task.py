@@ -34,7 +34,7 @@ class Task:
     @classmethod
     def of(cls, world: World, target: Target, group: int) -> Self:
         tree, possible = tree_of(world), target.ref_logp.isfinite().numpy()
-        branches = tree.branches(world.enumeration.batch).reshape(-1, tree.depth)
+        branches = tree.branches(target.world.enumeration.batch).reshape(-1, tree.depth)
         path = np.where(branches > IMPOSSIBLE, branches - 1, PADDING)[:, branches.any(0)]
         mask = (path != PADDING).astype(float)
         reference = np.delete(tree.branch_logp(world.reference), IMPOSSIBLE)

@@ -3,11 +3,12 @@
 from course_lib.core.batch import Batch, Comparisons
 from course_lib.core.problem import Critic, Policy, Problem, Reward, RewardModel, TrainablePolicy
 from course_lib.core.route import Route, Update
-from course_lib.core.world import Defaults, Enumeration, World
+from course_lib.core.world import CountedWorld, Defaults, Enumeration, World, require_counted
 
 __all__ = [
     "Batch",
     "Comparisons",
+    "CountedWorld",
     "Critic",
     "Defaults",
     "Enumeration",
@@ -19,4 +20,5 @@ __all__ = [
     "TrainablePolicy",
     "Update",
     "World",
+    "require_counted",
 ]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, Self, cast
 
 from jaxtyping import Int
 from torch import Tensor
@@ -13,6 +13,12 @@ from course_lib.core.batch import Batch
 from course_lib.core.problem import Critic, Policy, Reward, RewardModel, TrainablePolicy
 from course_lib.core.ragged import Rows
 from course_lib.core.shapes import Flat, PerResponse, PerSample
+from course_lib.errors import InputError
+
+NOT_COUNTED = (
+    "Free text has too many responses to list, so nothing exact can be computed here. "
+    "EstimatedTarget gives the same figures with error bars."
+)
 
 
 @dataclass(frozen=True)
@@ -64,11 +70,7 @@ class Defaults:
 
 
 class World(Protocol):
-    """Prompts, a reference policy and a reward.
-
-    Where `is_counted` is false, the responses are too many to list, and `enumeration`,
-    `policy_from` and `locate` raise an InputError.
-    """
+    """Prompts, a reference policy and a reward. If `is_counted`, it is a `CountedWorld`."""
 
     prompts: tuple[str, ...]
     reference: Policy
@@ -78,17 +80,11 @@ class World(Protocol):
     is_neural: bool  # its policies are networks, and not lookup tables
 
     @property
-    def enumeration(self) -> Enumeration: ...
-
-    @property
     def settings(self) -> Mapping[str, object]:
         """What else decides which responses there are. A saved run is held to it."""
 
     def new_policy(self) -> TrainablePolicy:
         """A trainable copy of the reference."""
-
-    def policy_from(self, logp: PerResponse | Flat) -> Policy:
-        """The fixed policy that gives the enumeration's responses these log-probabilities."""
 
     def new_critic(self) -> Critic:
         """A critic with parameters of its own, not yet trained as one."""
@@ -96,14 +92,30 @@ class World(Protocol):
     def new_reward_model(self) -> RewardModel:
         """An untrained reward model, which scores every response 0."""
 
-    def with_reward(self, reward: Callable[[Batch], PerSample]) -> "World":
+    def with_reward(self, reward: Callable[[Batch], PerSample]) -> Self:
         """The same prompts, reference and batches, with another reward and so another π*."""
 
     def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:
         """Stored text as a batch: `responses[i]` are the responses to `prompts[i]`."""
 
+    def decode(self, batch: Batch) -> list[list[str]]:
+        """The text of each response, prompt by prompt."""
+
+
+class CountedWorld(World, Protocol):
+    """A world whose responses can be listed, so that π* is known exactly."""
+
+    @property
+    def enumeration(self) -> Enumeration: ...
+
+    def policy_from(self, logp: PerResponse | Flat) -> Policy:
+        """The fixed policy that gives the enumeration's responses these log-probabilities."""
+
     def locate(self, batch: Batch) -> Int[Tensor, "prompt group"]:
         """Where each response stands in its prompt's row of the enumeration."""
 
-    def decode(self, batch: Batch) -> list[list[str]]:
-        """The text of each response, prompt by prompt."""
+
+def require_counted(world: World) -> CountedWorld:
+    if not world.is_counted:
+        raise InputError(NOT_COUNTED)
+    return cast(CountedWorld, world)

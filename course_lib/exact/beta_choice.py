@@ -35,7 +35,7 @@ def reward_spread(source: World | EstimatedTarget) -> float:
         variance, size = source.rewards.var(-1), source.rewards.abs().max()
     else:
         start = Target(source, math.inf)
-        rows = source.enumeration.rows
+        rows = start.world.enumeration.rows
         deviation = start.flat_rewards - start.reward[rows.row]
         variance = rows.reduce(expectation, start.flat_ref_logp, deviation.square())
         size = start.reward.abs().max()

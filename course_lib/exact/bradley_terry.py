@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from course_lib.core import Comparisons, World
+from course_lib.core import Comparisons, CountedWorld
 from course_lib.core.shapes import Flat, Floats, Ints
 from course_lib.exact.prediction import NoOptimum
 
 
-def fitted_scores(data: Comparisons, world: World) -> tuple[Flat, float]:
+def fitted_scores(data: Comparisons, world: CountedWorld) -> tuple[Flat, float]:
     """The Bradley–Terry scores that fit the pairs best, and their last change while iterating."""
     listed = world.enumeration
     possible = listed.flat_logp(world.reference).isfinite().numpy()

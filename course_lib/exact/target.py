@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core import Policy, World
+from course_lib.core import Policy, World, require_counted
 from course_lib.core.settings import check_beta
 from course_lib.core.shapes import Flat, PerPrompt, PerResponse
 from course_lib.errors import InputError
@@ -40,6 +40,7 @@ class Target:
 
     def __init__(self, world: World, beta: float) -> None:
         self.beta = check_beta(beta)
+        world = require_counted(world)
         self.world, self._rows = world, world.enumeration.rows
         self.flat_ref_logp = ref_logp = self._logp_of(world.reference)
         self.flat_rewards = rewards = world.enumeration.flat_rewards(world.reward).detach().double()

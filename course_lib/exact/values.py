@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from course_lib.core import Policy, World
+from course_lib.core import Policy, World, require_counted
 from course_lib.core.shapes import PerToken
 from course_lib.maths import token_rewards
 from course_lib.tree.levels import levels
@@ -15,6 +15,7 @@ def prefix_values(world: World, policy: Policy, beta: float) -> PerToken:
 
     For each token, V(the prefix before it) = E[r − β Σ ℓ over the tokens still to come].
     """
+    world = require_counted(world)
     batch = world.enumeration.batch
     logp = policy.logp(batch)
     log_ratio = logp - world.reference.logp(batch)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from course_lib.core import Batch, Policy, Route, World
 from course_lib.core.shapes import PerToken
+from course_lib.data.task_table import Entry
 from course_lib.grading.exercise import BrokenRuleError
 from course_lib.training import Run
 from course_lib.tree.prefix_tree import Words
 from course_lib.worlds.gpt2 import PROMPTS, SLOTS
 from course_lib.worlds.grammar import GrammarWorld
-from course_lib.worlds.table import Entry, table_world
+from course_lib.worlds.table import table_world
 
 GPT2_GROUP = GrammarWorld.defaults.group
 STEPS = 5

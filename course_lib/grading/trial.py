@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course_lib.core import World
+from course_lib.core import World, require_counted
 from course_lib.errors import InputError
 from course_lib.exact import Target
 from course_lib.grading.exercise import Function, Plug
@@ -89,7 +89,7 @@ def ending_of(run: Run) -> Ending:
 
 def _nearest_optimum(run: Run, beta: float) -> tuple[float, float]:
     with torch.no_grad():
-        logp = run.world.enumeration.logp(run.policy)
+        logp = require_counted(run.world).enumeration.logp(run.policy)
     betas = [beta * factor for factor in _BETA_FACTORS]
     distances = [Target(run.world, b).measure_logp(logp).kl_to_target for b in betas]
     return min(zip(betas, distances, strict=True), key=lambda pair: pair[1])

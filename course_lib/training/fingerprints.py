@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course_lib.core import Batch, Comparisons, Enumeration, Policy, Route, World
+from course_lib.core import Batch, Comparisons, Enumeration, Policy, Route, World, require_counted
 from course_lib.core.problem import LearnedReward
 from course_lib.errors import notify
 from course_lib.exact import EstimatedTarget, Target
@@ -33,8 +33,9 @@ def fingerprints_of(
     code = {"the route's code": digest([methods_of(type(route)), vars(route).get("step")])}
     with full_precision():
         if world.is_counted:
-            probe: Batch | Enumeration = world.enumeration
-            data["the responses, or their order"] = digest(world.enumeration.responses)
+            listed = require_counted(world).enumeration
+            probe: Batch | Enumeration = listed
+            data["the responses, or their order"] = digest(listed.responses)
         else:
             probe = world.encode(world.prompts, [[""]] * len(world.prompts))
             data |= {name: digest(value) for name, value in world.settings.items()}

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core import Batch, Enumeration, Policy, World
+from course_lib.core import Batch, Enumeration, Policy, World, require_counted
 from course_lib.core.batch import FROM_ANOTHER_WORLD
 from course_lib.core.ragged import Rows, by_size
 from course_lib.core.settings import check_batch, check_groups
@@ -213,7 +213,7 @@ class PrefixTree:
 
 
 def tree_of(world: World) -> PrefixTree:
-    batch = world.enumeration.batch
+    batch = require_counted(world).enumeration.batch
     assert isinstance(batch, TreeBatch)  # as in every counted world
     return batch.tree
 

@@ -5,7 +5,7 @@ from course_lib.worlds.custom import grammar_world, text_world
 from course_lib.worlds.gpt2 import free_gpt2_world, gpt2_world
 from course_lib.worlds.pairs import encode_pairs
 from course_lib.worlds.rewards import text_reward
-from course_lib.worlds.table_file import read_table, write_table
+from course_lib.worlds.table import read_table, write_table
 from course_lib.worlds.tiny_model import TinyModel
 from course_lib.worlds.toy import toy_corpus, toy_world
 

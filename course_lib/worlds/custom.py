@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from course_lib.core import World
+from course_lib.core import CountedWorld, World
 from course_lib.core.settings import check_prompts
 from course_lib.errors import InputError, notify
 from course_lib.hardware.memory import explaining_memory
@@ -28,7 +28,7 @@ def grammar_world(
     *,
     model: str | Path = pretrained.LANGUAGE_MODEL,
     trained_blocks: int = 1,
-) -> World:
+) -> CountedWorld:
     """A causal language model held to one word or phrase from each slot, so that it can be counted.
 
     `reward(prompt, response)` gives a number; with none, every response earns 0. A choice's chance

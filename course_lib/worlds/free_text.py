@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import torch
 
@@ -10,14 +10,14 @@ from course_lib.core import (
     Batch,
     Critic,
     Defaults,
-    Enumeration,
     Policy,
     Reward,
     RewardModel,
     TrainablePolicy,
 )
 from course_lib.core.problem import LearnedReward
-from course_lib.core.shapes import PerResponse, PerSample
+from course_lib.core.shapes import PerSample
+from course_lib.core.world import NOT_COUNTED
 from course_lib.errors import InputError
 from course_lib.hardware import budget
 from course_lib.hardware.devices import CPU
@@ -93,15 +93,10 @@ class FreeWorld:
     def decode(self, batch: Batch) -> list[list[str]]:
         return self.language.decode(batch)
 
-    @property
-    def enumeration(self) -> Enumeration:
-        _cannot_list()
-
-    def policy_from(self, logp: PerResponse) -> Policy:
-        _cannot_list()
-
-    def locate(self, batch: Batch) -> Any:
-        _cannot_list()
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("enumeration", "policy_from", "locate"):
+            raise _NotCounted(NOT_COUNTED)
+        raise AttributeError(f"A free-text world has no attribute {name!r}.", name=name, obj=self)
 
     def __repr__(self) -> str:
         network, trained = self._network, "all weights"
@@ -112,8 +107,5 @@ class FreeWorld:
         return f"<free text from {name}, training {trained}, on {network.device}>"
 
 
-def _cannot_list() -> NoReturn:
-    raise InputError(
-        "Free text has too many responses to list, so nothing exact can be computed here. "
-        "EstimatedTarget gives the same figures with error bars."
-    )
+class _NotCounted(InputError, AttributeError):
+    """The attribute is missing, but released programs may catch that as an InputError."""

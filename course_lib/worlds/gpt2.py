@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from course_lib.core import World
+from course_lib.core import CountedWorld, World
 from course_lib.core.settings import check_count
 from course_lib.hardware import budget
 from course_lib.hardware.devices import choose_device, has_bfloat16
@@ -31,7 +31,7 @@ FREE_PROMPTS = (
 LAPTOP_BLOCKS = 1
 
 
-def gpt2_world(*, trained_blocks: int = 1) -> World:
+def gpt2_world(*, trained_blocks: int = 1) -> CountedWorld:
     """distilgpt2 with 540 responses a prompt, rewarded for positive sentiment.
 
     The first call downloads two models. A policy trains the last `trained_blocks` of the six.

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any, Protocol, cast
 
 import torch
 
-from course_lib.core import Batch, Comparisons, World
+from course_lib.core import Batch, Comparisons, World, require_counted
 from course_lib.data import Report
 from course_lib.data.report import Skip
 from course_lib.errors import InputError
 from course_lib.models.language import MAX_RESPONSES, Language
-from course_lib.worlds.free_text import FreeWorld
+
+Fitted = tuple[tuple[Any, ...], set[str]]  # the prompt and both responses; and what was cut
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def encode_pairs(world: World, pairs: Sequence[Sequence[str | int]]) -> ListedCo
             f"{len(pairs):,} pairs is past free text's limit of {MAX_RESPONSES:,}. Take a slice."
         )
     report, kept = Report("In this world", "row", "pairs", len(pairs)), []
-    fit = partial(_fitted, world.language) if isinstance(world, FreeWorld) else _Listed(world)
+    encoder = _CountedPairs(world) if world.is_counted else _FreePairs(world)
     for place, pair in enumerate(pairs, start=1):
         texts = [text for text in pair[:3] if isinstance(text, str)]
         if isinstance(pair, str) or len(texts) != 3:
@@ -51,7 +52,7 @@ def encode_pairs(world: World, pairs: Sequence[Sequence[str | int]]) -> ListedCo
             )
         row = getattr(pair, "row", 0) or place
         try:
-            fitted, cuts = fit(*texts)
+            fitted, cuts = encoder.fit(*texts)
         except Skip as reason:
             report.skipped.setdefault(str(reason), []).append(row)
             continue
@@ -60,49 +61,59 @@ def encode_pairs(world: World, pairs: Sequence[Sequence[str | int]]) -> ListedCo
             report.cut.setdefault(cut, []).append(row)
     report.announce()
     prompts, *sides = zip(*kept, strict=True)
-    chosen, rejected = (_encoded(world, prompts, side) for side in sides)
+    chosen, rejected = (encoder.encode(prompts, side) for side in sides)
     return ListedComparisons(chosen, rejected, report)
 
 
-def _encoded(world: World, prompts: Sequence[str], responses: Sequence[str | list[int]]) -> Batch:
-    if isinstance(world, FreeWorld):
-        return world.language.from_ids(prompts, 1, responses)  # type: ignore[arg-type]
-    return world.encode(prompts, [[str(response)] for response in responses])
+class _HasLanguage(Protocol):
+    language: Language
 
 
-def _fitted(
-    language: Language, prompt: str, *sides: str
-) -> tuple[tuple[str | list[int], ...], set[str]]:
-    short, cuts = language.shortened(prompt), set()
-    if short != prompt:
-        cuts.add("the prompt lost its start, to fit the model")
-    fitted = []
-    for text in sides:
-        ids = language.ids_after(short, text)
-        stop = next((t + 1 for t, token in enumerate(ids) if language.ends[token]), len(ids))
-        if stop > language.max_tokens:
-            cuts.add(f"a response is longer than max_tokens = {language.max_tokens}")
-        elif stop < len(ids):
-            cuts.add("a response goes on after a token that ends one")
-        fitted.append(ids[: min(stop, language.max_tokens)])
-    if fitted[0] == fitted[1]:
-        raise Skip("the two responses are the same, once cut to fit")
-    return (short, *fitted), cuts
+class _FreePairs:
+    """Cuts a pair to what the model can read, and keeps its responses as token ids."""
 
-
-class _Listed:
     def __init__(self, world: World) -> None:
-        listed = world.enumeration
+        self._language = cast(_HasLanguage, world).language
+
+    def fit(self, prompt: str, *sides: str) -> Fitted:
+        language, fitted, cuts = self._language, [], set()
+        short = language.shortened(prompt)
+        if short != prompt:
+            cuts.add("the prompt lost its start, to fit the model")
+        for text in sides:
+            ids = language.ids_after(short, text)
+            stop = next((t + 1 for t, token in enumerate(ids) if language.ends[token]), len(ids))
+            if stop > language.max_tokens:
+                cuts.add(f"a response is longer than max_tokens = {language.max_tokens}")
+            elif stop < len(ids):
+                cuts.add("a response goes on after a token that ends one")
+            fitted.append(ids[: min(stop, language.max_tokens)])
+        if fitted[0] == fitted[1]:
+            raise Skip("the two responses are the same, once cut to fit")
+        return (short, *fitted), cuts
+
+    def encode(self, prompts: Sequence[str], responses: Sequence[list[int]]) -> Batch:
+        return self._language.from_ids(prompts, 1, responses)
+
+
+class _CountedPairs:
+    """Skips a pair that is not among the world's responses."""
+
+    def __init__(self, world: World) -> None:
+        self._world, listed = world, require_counted(world).enumeration
         possible = listed.flat_logp(world.reference).isfinite().tolist()
         self._allowed = {
             prompt: {text for text, can in zip(texts, possible[row], strict=True) if can}
             for prompt, texts, row in zip(world.prompts, listed.responses, listed.rows, strict=True)
         }
 
-    def __call__(self, prompt: str, *sides: str) -> tuple[tuple[str | list[int], ...], set[str]]:
+    def fit(self, prompt: str, *sides: str) -> Fitted:
         if prompt not in self._allowed:
             raise Skip("its prompt is not one of the world's")
         texts = [" ".join(side.split()) for side in sides]
         if not set(texts) <= self._allowed[prompt]:
             raise Skip("the reference cannot write one of its responses")
         return (prompt, *texts), set()
+
+    def encode(self, prompts: Sequence[str], responses: Sequence[str]) -> Batch:
+        return self._world.encode(prompts, [[response] for response in responses])

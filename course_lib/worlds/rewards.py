@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from course_lib.core import Batch, Reward, World
+from course_lib.core import Batch, Reward, World, require_counted
 from course_lib.data import checked_score
 from course_lib.hardware.devices import CPU
 
@@ -31,14 +31,15 @@ def text_reward(
 
         score.__wrapped__ = function  # type: ignore[attr-defined]  # a saved run is held to it
         return Reward(score, upper_bound)
-    listed = world.enumeration
+    counted = require_counted(world)
+    listed = counted.enumeration
     rewards = torch.cat(list(map(scores, world.prompts, listed.responses)))
     place = dict(zip(world.prompts, listed.rows, strict=True))
 
     def look_up(batch: Batch) -> Tensor:
         spans = [[place[prompt].start, place[prompt].stop] for prompt in batch.prompts]
         start, stop = torch.tensor(spans, device=CPU).chunk(2, dim=-1)
-        index = start + world.locate(batch)
+        index = start + counted.locate(batch)
         return rewards.take(index.minimum(stop - 1)).where(index < stop, 0.0)  # a blank earns 0
 
     possible = listed.flat_logp(world.reference).isfinite()

@@ -2,25 +2,32 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from course_lib.core import Batch, Critic, Defaults, Policy, Reward, RewardModel, TrainablePolicy
+from course_lib.core import (
+    Batch,
+    CountedWorld,
+    Critic,
+    Defaults,
+    Policy,
+    Reward,
+    RewardModel,
+    TrainablePolicy,
+    World,
+    require_counted,
+)
 from course_lib.core.shapes import Flat, PerResponse, PerSample, PerToken, Scalar
-from course_lib.tree.prefix_tree import PerBranch, PrefixTree, Words
+from course_lib.data.task_table import Table, read_entries, write_rows
+from course_lib.errors import InputError
+from course_lib.files import require_new
+from course_lib.tree.prefix_tree import PerBranch, PrefixTree
 from course_lib.tree.softmax import BranchSoftmax
 from course_lib.tree.token_table import TokenTable
-
-
-class Entry(NamedTuple):
-    probability: float
-    reward: float
-
-
-Table = Mapping[str, Mapping[Words, Entry]]
 
 
 class TablePolicy(nn.Module):
@@ -169,3 +176,26 @@ def table_world(table: Table) -> TableWorld:
     entries = [entry for row in table.values() for entry in row.values()]
     probability, rewards = torch.tensor(entries, dtype=torch.float64).unbind(-1)
     return TableWorld(tree, tree.logits_for(probability.log()), rewards)
+
+
+def read_table(path: str | Path, *, encoding: str | None = None) -> CountedWorld:
+    """The world that a CSV of prompt, response, probability and reward describes."""
+    table = read_entries(Path(path), encoding)
+    try:
+        return table_world(table)
+    except InputError as error:
+        raise InputError(f"{Path(path)}: {error}") from None
+
+
+def write_table(path: str | Path, world: World, policy: Policy) -> None:
+    """Save `policy` as a task table, at full precision. An existing file is never replaced."""
+    require_new([Path(path)])
+    listed = require_counted(world).enumeration
+    with torch.no_grad():
+        probabilities, rewards = listed.flat_logp(policy).exp(), listed.flat_rewards(world.reward)
+    rows = (
+        (prompt, *cells)
+        for prompt, texts, row in zip(world.prompts, listed.responses, listed.rows, strict=True)
+        for cells in zip(texts, probabilities[row].tolist(), rewards[row].tolist(), strict=True)
+    )
+    write_rows(Path(path), world.prompts, rows)

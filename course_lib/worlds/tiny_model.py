@@ -4,12 +4,13 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from course_lib.core import World
+from course_lib.core import CountedWorld
 from course_lib.core.shapes import PerResponse
+from course_lib.data.task_table import Entry
 from course_lib.files import require_new
 from course_lib.models.tiny import TinyGPT2
 from course_lib.tree.prefix_tree import END_TEXT
-from course_lib.worlds.table import Entry, table_world
+from course_lib.worlds.table import table_world
 from course_lib.worlds.toy import MAX_DIGITS, toy_world
 
 VOCABULARY = (END_TEXT, "1", "2", "3", "5", "7", "11", "make")
@@ -35,7 +36,7 @@ class TinyModel:
             for n in range(self.max_tokens + 1)
             for words in itertools.product(VOCABULARY[1:], repeat=n)
         ]
-        self.world: World = table_world(
+        self.world: CountedWorld = table_world(
             {
                 prompt: {
                     words: Entry(p, self.reward(prompt, " ".join(words)))

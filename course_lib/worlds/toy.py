@@ -7,9 +7,10 @@ import itertools
 import math
 from collections import Counter
 
-from course_lib.core import World
+from course_lib.core import CountedWorld
+from course_lib.data.task_table import Entry
 from course_lib.tree.prefix_tree import END_TEXT, Words
-from course_lib.worlds.table import Entry, table_world
+from course_lib.worlds.table import table_world
 
 DIGITS = ("1", "2", "3")
 MAX_DIGITS = 4
@@ -32,7 +33,7 @@ def toy_corpus() -> dict[str, list[str]]:
     }
 
 
-def toy_world() -> World:
+def toy_world() -> CountedWorld:
     """Four prompts, from easy to hard, with 120 responses each and a reward of 1 or 0."""
     responses = [
         words

@@ -8,7 +8,7 @@ from operator import sub
 import torch
 from torch import Tensor
 
-from course_lib.core import Policy, Problem, Route, Update, World
+from course_lib.core import Policy, Problem, Route, Update, World, require_counted
 from course_lib.exact import Target
 from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Plug, slips_of
 from course_lib.grading.exercises.inputs import draws, floats, real
@@ -30,7 +30,8 @@ class WholeRowDistill(Route):
     beta: float
 
     def prepare(self, problem: Problem) -> None:
-        listed = self.world.enumeration.batch
+        self._counted = require_counted(self.world)
+        listed = self._counted.enumeration.batch
         tokens, self._is_real = listed.tokens, listed.mask > 0
         self._words = int(tokens.max()) + 1
         self._prefix = torch.arange(len(tokens))[:, None, None].expand_as(tokens).clone()
@@ -43,7 +44,7 @@ class WholeRowDistill(Route):
         self._teacher = self._rows(Target(self.world, self.beta).policy)
 
     def _rows(self, policy: Policy) -> Tensor:
-        logp = policy.logp(self.world.enumeration.batch)[self._is_real].clamp_min(RULED_OUT)
+        logp = policy.logp(self._counted.enumeration.batch)[self._is_real].clamp_min(RULED_OUT)
         table = logp.new_full((self._count * self._words,), RULED_OUT)
         table = table.scatter_reduce(0, self._places, logp, "mean", include_self=False)
         return table.view(self._count, self._words)
@@ -51,7 +52,9 @@ class WholeRowDistill(Route):
     def step(self, policy: Policy, problem: Problem) -> Iterator[Update]:
         batch = policy.sample(problem.prompts, group_in(self.world))
         prompts, mask = torch.arange(len(problem.prompts))[:, None], batch.mask.flatten(0, 1)
-        visited = self._prefix[prompts, self.world.locate(batch)].flatten(0, 1)[:, : mask.shape[-1]]
+        visited = self._prefix[prompts, self._counted.locate(batch)].flatten(0, 1)[
+            :, : mask.shape[-1]
+        ]
         yield Update(self.loss(self._rows(policy)[visited], self._teacher[visited], mask))
 
 

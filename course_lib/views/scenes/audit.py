@@ -16,7 +16,7 @@ END = "its end"
 def audit_scene(report: Audit) -> Scene:
     """The end on the frontier, beside the responses of the prompt on which it is furthest off."""
     world, target = report.world, Target(report.world, report.beta)
-    logp = world.enumeration.logp(report.policy)
+    logp = target.world.enumeration.logp(report.policy)
     row = int(kl(logp, target.logp).round(decimals=4).argmax())
     policies = {REFERENCE: target.ref_logp[row], END: logp[row], TARGET: target.logp[row]}
     title = f"Responses to “{world.prompts[row]}”"

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
-from course_lib.core import World
+from course_lib.core import World, require_counted
 from course_lib.exact import Prediction
 from course_lib.routes import GRPO
 from course_lib.training import Run
@@ -41,7 +41,7 @@ class GRPOScenes:
         run, prediction = self._predicted(beta, kl_in, by_std, by_length)
         route, target = run.route, run.target
         assert prediction.end is not None and prediction.policy is not None
-        end, logp = prediction.end, world.enumeration.logp(prediction.policy)
+        end, logp = prediction.end, require_counted(world).enumeration.logp(prediction.policy)
 
         policies = {
             REFERENCE: target.ref_logp[row],

@@ -54,7 +54,7 @@ class DPOScenes:
         for step in DPO_STEPS:
             if step:
                 run.advance(step - run.step)
-            snapshots.append(self._world.enumeration.logp(run.policy).detach())
+            snapshots.append(run.target.world.enumeration.logp(run.policy).detach())
         return run, snapshots
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from course_lib import maths
-from course_lib.core import World
+from course_lib.core import CountedWorld
 from course_lib.exact import prefix_values
 from course_lib.routes.registry import ROUTES
 from course_lib.tree.prefix_tree import tree_of
@@ -37,7 +37,7 @@ def clip_scene(clip: float, advantage: int) -> Scene:
 class CriticScenes:
     """The exact bias and noise of the policy gradient at π_ref, for one prompt."""
 
-    def __init__(self, world: World, row: int) -> None:
+    def __init__(self, world: CountedWorld, row: int) -> None:
         batch, policy = world.enumeration.batch.take_prompts([row]), world.new_policy()
         logp, (logits,) = policy.logp(batch)[0], policy.parameters()
         # Responses share prefixes, and with them their tokens' gradients.

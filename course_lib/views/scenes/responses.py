@@ -49,7 +49,7 @@ def response_rows(world: World, row: int, favoured: Tensor | None = None) -> "Re
     """Unless given, `favoured` is the log-probabilities of π* at the slider's lowest β."""
     greedy = Target(world, SLIDER_BETAS[-1] * reward_scale(world))
     return ResponseRows(
-        world.enumeration.responses[row],
+        greedy.world.enumeration.responses[row],
         greedy.rewards[row],
         greedy.ref_logp[row],
         greedy.logp[row] if favoured is None else favoured,

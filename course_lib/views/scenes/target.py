@@ -65,8 +65,8 @@ def training_scenes(run: Run) -> Callable[[str], Scene]:
     target, name = run.measured_against, run.route.name
     assert isinstance(target, Target)
     with torch.no_grad():
-        logp = run.world.enumeration.logp(run.policy)
-    prompts, texts = run.world.prompts, run.world.enumeration.responses
+        logp = run.target.world.enumeration.logp(run.policy)
+    prompts, texts = run.world.prompts, run.target.world.enumeration.responses
     rewards = run.target.rewards
     ref_logp, best = target.ref_logp, target.logp
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from course_lib.core import Policy, World
+from course_lib.core import Policy, World, require_counted
 from course_lib.tree.prefix_tree import END_TEXT, tree_of
 from course_lib.views.chart import Axis, Chart, Mark, Scene
 from course_lib.views.scenes.responses import prompt_row
@@ -13,6 +13,7 @@ MOST_BRANCHES = 6  # drawn at one node
 
 class TreeScenes:
     def __init__(self, world: World, policy: Policy) -> None:
+        world = require_counted(world)
         self._world, self._tree, listed = world, tree_of(world), world.enumeration
         self._chances = np.exp(self._tree.branch_logp(policy))
         self._probabilities = listed.logp(policy).detach().exp().tolist()

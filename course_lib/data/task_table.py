@@ -2,19 +2,16 @@
 
 import csv
 import io
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-
-from course_lib.core import Policy, World
 from course_lib.data.numbers import decimal_mark, number
 from course_lib.data.sheet import Sheet
 from course_lib.data.text import Text
 from course_lib.errors import InputError, notify
-from course_lib.files import FORMULA_STARTS, reading, require_new, write_whole
-from course_lib.tree.prefix_tree import Words
-from course_lib.worlds.table import Entry, table_world
+from course_lib.files import FORMULA_STARTS, reading, write_whole
 
 COLUMNS = ("prompt", "response", "probability", "reward")
 MAX_BYTES = 100_000_000
@@ -23,23 +20,30 @@ MAX_REWARD = 1e100  # in size; leaves room in float64 for squares and for r/β
 SUM_TOLERANCE = 0.01
 
 
-def read_table(path: str | Path, *, encoding: str | None = None) -> World:
-    """The world that a CSV of prompt, response, probability and reward describes."""
-    path = Path(path)
+Words = tuple[str, ...]
+Row = tuple[str, str, float, float]  # in the order of COLUMNS
+
+
+class Entry(NamedTuple):
+    probability: float
+    reward: float
+
+
+Table = dict[str, dict[Words, Entry]]  # by prompt, and then by response
+
+
+def read_entries(path: Path, encoding: str | None) -> Table:
     with reading(path, MAX_BYTES) as file, closing(Text(path, file, encoding)) as text:
         table = _table(path, Sheet(path, text, COLUMNS))
     _check_totals(path, table)
-    try:
-        return table_world(table)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    return table
 
 
-def _table(path: Path, sheet: Sheet) -> dict[str, dict[Words, Entry]]:
+def _table(path: Path, sheet: Sheet) -> Table:
     sheet.require(COLUMNS)
     numbers = (cell for _, cells in sheet.rows(COLUMNS) for cell in cells[2:])
     mark = decimal_mark(numbers, sheet.delimiter)
-    table: dict[str, dict[Words, Entry]] = {}
+    table: Table = {}
     first_seen: dict[tuple[str, Words], int] = {}
     repeats = []
     for line, cells in sheet.rows(COLUMNS):
@@ -62,30 +66,22 @@ def _table(path: Path, sheet: Sheet) -> dict[str, dict[Words, Entry]]:
     return table
 
 
-def write_table(path: str | Path, world: World, policy: Policy) -> None:
-    """Save `policy` as a task table, at full precision. An existing file is never replaced."""
-    require_new([Path(path)])
-    stripped = [prompt.strip() for prompt in world.prompts]
+def write_rows(path: Path, prompts: Sequence[str], rows: Iterable[Row]) -> None:
+    stripped = [prompt.strip() for prompt in prompts]
     if not all(stripped) or len(set(stripped)) < len(stripped) or "\0" in "".join(stripped):
         raise InputError(
             f"{path}: a task table cannot hold an empty prompt, a null character, or two prompts "
             "that differ only in the spaces round them."
         )
-    listed = world.enumeration
-    with torch.no_grad():
-        probabilities, rewards = listed.flat_logp(policy).exp(), listed.flat_rewards(world.reward)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     # Python before 3.13 quotes only the line ending that it writes, and would leave a \r bare.
     quoting_all = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(COLUMNS)
-    for prompt, responses, row in zip(world.prompts, listed.responses, listed.rows, strict=True):
-        numbers = zip(probabilities[row].tolist(), rewards[row].tolist(), strict=True)
-        for response, pair in zip(responses, numbers, strict=True):
-            (quoting_all if "\r" in prompt else writer).writerow(
-                [_as_text(prompt), _as_text(response), *pair]
-            )
-    write_whole(Path(path), text.getvalue())
+    for prompt, response, probability, reward in rows:
+        cells = [_as_text(prompt), _as_text(response), probability, reward]
+        (quoting_all if "\r" in prompt else writer).writerow(cells)
+    write_whole(path, text.getvalue())
 
 
 def _as_text(cell: str) -> str:
@@ -108,7 +104,7 @@ def _parse(cells: list[str], mark: str | None) -> tuple[str, Words, Entry]:
     return prompt, words, entry
 
 
-def _check_totals(path: Path, table: dict[str, dict[Words, Entry]]) -> None:
+def _check_totals(path: Path, table: Table) -> None:
     totals = {prompt: sum(e.probability for e in row.values()) for prompt, row in table.items()}
     for prompt, total in totals.items():
         if list(table[prompt]) == [()]:
