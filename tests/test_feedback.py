@@ -37,6 +37,7 @@ def test_a_right_answer_passes_in_any_float_type(name, dtype):
     assert result.status == "pass", result.message
 
 
+@pytest.mark.filterwarnings("ignore:std")
 @pytest.mark.parametrize(("exercise", "mistake"), MISTAKES, ids=lambda item: item.name)
 def test_each_known_mistake_is_caught_under_its_own_name(exercise, mistake):
     result = judge(exercise, mistake.version)

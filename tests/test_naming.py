@@ -163,7 +163,6 @@ def test_a_slip_in_one_statistic_with_a_second_slip_and_a_third_in_the_rounding(
     [
         (torch.neg, "sign-flipped"),
         (lambda x: 3 * x, "constant-factor"),
-        (lambda x: x + 2, "constant-offset"),
         (torch.detach, "gradient-cut"),
         (torch.mean, "reduced-too-far"),
         (lambda x: x[:, None], "wrong-shape"),
@@ -175,6 +174,29 @@ def test_a_known_mistake_with_a_slip_in_the_last_step(last_step, name):
         return last_step(torch.nn.functional.softplus(rejected - chosen))
 
     assert names_given("dpo_loss", answer) == ["reference-left-out", name]
+
+
+def test_an_offset_is_named_only_alone():
+    right = BY_NAME["position_ids"].solution
+    assert names_given("position_ids", lambda mask: right(mask) + 2) == ["constant-offset"]
+    assert names_given("position_ids", lambda mask: (mask.cumsum(-1) - 2) * mask) == []
+
+
+@pytest.mark.parametrize("name", ["response_logp", "token_logp", "distill_loss", "my_advantages"])
+def test_a_result_of_zero_is_not_put_down_to_two_slips(name):
+    assert names_given(name, lambda *a: 0 * BY_NAME[name].solution(*a)) == []
+
+
+def test_the_clip_does_not_hide_which_goal_a_controller_uses():
+    def answer(beta, logp, old_logp, ref_logp, target_kl, horizon):
+        return BY_NAME["next_beta"].solution(beta, logp, old_logp, ref_logp, beta, horizon)
+
+    assert names_given("next_beta", answer) == []
+
+
+@pytest.mark.parametrize(("number", "names"), [(0.534, ["value-not-gradient"]), (0.533, [])])
+def test_a_number_is_named_only_if_it_is_the_mistakes_to_three_figures(number, names):
+    assert names_given("k3_slope", lambda: number) == names
 
 
 DOUBLE = Exercise(

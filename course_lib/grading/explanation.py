@@ -1,5 +1,6 @@
 """A guess at what is wrong with an answer, and the test of that guess on an attempt's cases."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -151,10 +152,21 @@ class Evidence:
         return Miss(self.attempt.cases[place], *pair)
 
     def _agrees(self, guess: Guess, place: int) -> bool:
-        _, got, expected = self._miss(guess, place)
+        case, got, expected = self._miss(guess, place)
+        if guess.mistakes and not case:
+            return _is_same_number(got, expected)
         return indistinguishable(got, expected, self.attempt.exercise.tolerance)
 
 
 def _is_sound(outcome: Outcome) -> bool:
     numbers = [outcome.value, *outcome.gradients.values()]
     return all(x is not None and (x.abs() < HUGE).all() for x in numbers)
+
+
+def _is_same_number(got: Outcome, expected: Outcome) -> bool:
+    """In full, or to three figures. One number is little evidence, so being near is not enough."""
+    if got.value is None or expected.value is None or got.value.numel() != 1:
+        return False
+    mine, theirs = got.value.item(), expected.value.item()
+    forms = theirs, float(f"{theirs:.3g}")
+    return any(math.isclose(mine, form, rel_tol=5e-4, abs_tol=1e-9) for form in forms)

@@ -13,11 +13,15 @@ Pair = tuple[Outcome, Outcome]  # what an answer gave, and what was expected
 
 @dataclass(frozen=True)
 class LastStep:
-    """`allowed_for` makes the two outcomes of a pair agree, if this slip is all that parts them."""
+    """`allowed_for` makes the two outcomes of a pair agree, if this slip is all that parts them.
+
+    It `combines` with known mistakes, unless that would explain too many unrelated bugs.
+    """
 
     name: str
     why: str
     allowed_for: Callable[[Outcome, Outcome], Pair]
+    combines: bool = True
 
 
 def last_steps(got: Outcome, expected: Outcome) -> Iterator[LastStep]:
@@ -56,6 +60,7 @@ def last_steps(got: Outcome, expected: Outcome) -> Iterator[LastStep]:
             "constant-offset",
             f"Every value is too {'high' if offset > 0 else 'low'} by {abs(offset):.3g}.",
             lambda got, expected: (got, _shifted(expected, offset)),
+            combines=False,
         )
 
 

@@ -12,7 +12,7 @@ from course_lib.grading.exercise import Mistake
 from course_lib.grading.exercises.inputs import redrawn
 from course_lib.grading.explanation import Evidence, Explanation, Guess, together
 from course_lib.grading.last_steps import last_steps
-from course_lib.grading.outcome import alike
+from course_lib.grading.outcome import alike, same_value
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,9 @@ def _best_explanations(attempt: Attempt) -> list[Explanation]:
                 found.append(explanation)
         if any(not one.unexplained and len(one.parts) == 1 for one in found):
             break
+    if found and _ignores_its_inputs(attempt, fresh().attempt):
+        # Many pairs of slips wipe out the result between them, and none is the likely cause.
+        found = [one for one in found if len(one.guess.parts) < 2]
     return [one for one in found if _cost(one) == min(map(_cost, found))]
 
 
@@ -53,6 +56,11 @@ def _on_fresh_inputs(attempt: Attempt) -> Evidence:
     # What the learner prints should be about the inputs that a message can show.
     with redrawn(1), contextlib.redirect_stdout(io.StringIO()):
         return Evidence(Attempt(attempt.exercise, attempt.function))
+
+
+def _ignores_its_inputs(attempt: Attempt, fresh: Attempt) -> bool:
+    same = partial(same_value, tolerance=attempt.exercise.tolerance)
+    return all(map(same, attempt.got, fresh.got)) and not all(map(same, attempt.right, fresh.right))
 
 
 def _cost(explanation: Explanation) -> tuple[int, ...]:
@@ -79,7 +87,9 @@ def _with_last_steps(evidence: Evidence, mistakes: tuple[Mistake, ...]) -> Itera
         return
     for place in itertools.islice(evidence.sound_places(mistakes), 1):
         pair = evidence.attempt.got[place], evidence.expected(mistakes, place)
-        yield from (Guess(mistakes, step) for step in last_steps(*pair))
+        for step in last_steps(*pair):
+            if step.combines or not mistakes:
+                yield Guess(mistakes, step)
 
 
 def _agreed_on(explanations: list[Explanation]) -> Diagnosis | None:

@@ -339,6 +339,11 @@ smoothed_dpo_loss = Exercise(
             "it is added.",
             weights=lambda flip: ((1 - flip) / (1 - 2 * flip), -flip / (1 - 2 * flip)),
         ),
+        slip(
+            "usual-term-sign",
+            "The usual loss is subtracted, where it should be added.",
+            weights=lambda flip: (flip - 1, flip),
+        ),
     ],
 )
 

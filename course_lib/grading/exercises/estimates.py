@@ -38,8 +38,8 @@ effective_samples = Exercise(
             lambda: (2 * WEIGHT + 126) / (2 * WEIGHT**2 + 126),
         ),
         Mistake(
-            "beta-multiplies",
-            "The reward is multiplied by β. It should be divided.",
+            "weights-too-even",
+            "That would need all 128 weights to be nearly equal. Each is exp(r/β), and β is small.",
             lambda: (2 * exp(0.25) + 126) ** 2 / (2 * exp(0.5) + 126),
         ),
         Mistake(
@@ -179,6 +179,12 @@ estimated_distance = Exercise(
             "objective-summed",
             "J is summed over the policy's samples. Take their mean.",
             average=lambda x: x.sum(-1),
+        ),
+        slip(
+            "log-z-sign",
+            "log Z has the wrong sign. The distance is log Z − J/β.",
+            log_sum=lambda x: -log_total(x),
+            count=lambda m, n: 1 / m,
         ),
     ],
 )

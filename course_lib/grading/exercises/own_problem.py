@@ -233,7 +233,7 @@ my_advantages = Exercise(
         slip(
             "wrong-axis",
             "The baseline is taken across the groups, and not within each.",
-            advantage=lambda x: leave_one_out(x.T).T,
+            advantage=lambda x: x - (x.sum(0) - x) / (len(x) - 1),
         ),
         slip(
             "wrong-axis",

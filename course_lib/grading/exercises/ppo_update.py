@@ -362,7 +362,7 @@ def batches_to_adapt_to() -> Iterator[Inputs]:
         logps = {"logp": logp, "old_logp": old_logp, "ref_logp": ref_logp}
         return {"beta": 0.5} | logps | {"target_kl": target_kl, "horizon": 3 * len(logp) + 1}
 
-    for target_kl in (0.5, 0.9, 1.1, 5.0):
+    for target_kl in (0.5, 0.9, 1.1, 8.0):
         yield case(floats([-0.95]), floats([-1]), floats([-2]), target_kl)
     yield case(floats([-2.1]), floats([-2]), floats([-1]), 0.5)  # one sample's k1 may be negative
     for draw in draws(2, least=2):
@@ -496,6 +496,11 @@ next_beta = Exercise(
             "exponential-update",
             "β is multiplied by exp(change). The formula has 1 + change.",
             updated=lambda beta, change: beta * change.exp(),
+        ),
+        slip(
+            "one-added",
+            "The error is KL / target + 1. The 1 should be subtracted.",
+            excess=lambda kl, target: kl / target + 1,
         ),
     ],
 )

@@ -95,6 +95,11 @@ shaped_reward = Exercise(
             earned=lambda reward, logp: reward * logp.shape[-1],
         ),
         slip("reward-left-out", "The reward is missing.", earned=lambda reward, logp: 0),
+        slip(
+            "reward-sign",
+            "The reward is subtracted. It should be added.",
+            earned=lambda reward, logp: -reward,
+        ),
     ],
 )
 

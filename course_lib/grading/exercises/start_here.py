@@ -57,7 +57,7 @@ EXERCISES = [
             ),
             slip(
                 "wrong-responses-rewarded",
-                "The wrong responses are weighted as if they earned −1. They earn 0.",
+                "The rewards differ by 2 here, as if a wrong response earned −1. It earns 0.",
                 wrong=lambda p, beta: (1 - p) * exp(-1 / beta),
             ),
             slip(

@@ -246,7 +246,7 @@ log_z = Exercise(
             "maximum-broadcast-across",
             "The maximum has shape (prompt), so it is subtracted along the response axis. Keep "
             "its axis.",
-            log_sum=lambda x: log_total(x - x.amax(-1)) + x.amax(-1, True),
+            log_sum=lambda x: total((x - x.amax(-1)).exp()).log() + x.amax(-1, True),
         ),
         slip("log-left-out", "That is Z, and its log is wanted.", result=torch.exp),
     ],
