@@ -1,5 +1,6 @@
 """What the training loop and the exact tools ask of a world."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -82,6 +83,7 @@ class World(Protocol):
     @property
     def settings(self) -> Mapping[str, object]:
         """What else decides which responses there are. A saved run is held to it."""
+        return {}
 
     def new_policy(self) -> TrainablePolicy:
         """A trainable copy of the reference."""
@@ -94,6 +96,9 @@ class World(Protocol):
 
     def with_reward(self, reward: Callable[[Batch], PerSample]) -> Self:
         """The same prompts, reference and batches, with another reward and so another π*."""
+        changed = copy.copy(self)
+        changed.reward = reward if isinstance(reward, Reward) else Reward(reward)
+        return changed
 
     def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:
         """Stored text as a batch: `responses[i]` are the responses to `prompts[i]`."""

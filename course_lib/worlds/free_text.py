@@ -1,20 +1,11 @@
 """Free text: any token may follow any other, so π* exists but cannot be written down."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn, Self
+from typing import NoReturn
 
 import torch
 
-from course_lib.core import (
-    Batch,
-    Critic,
-    Defaults,
-    Policy,
-    Reward,
-    RewardModel,
-    TrainablePolicy,
-)
+from course_lib.core import Batch, Critic, Defaults, Reward, RewardModel, TrainablePolicy, World
 from course_lib.core.problem import LearnedReward
 from course_lib.core.shapes import PerSample
 from course_lib.core.world import NOT_COUNTED
@@ -36,7 +27,7 @@ def free_defaults(trained_blocks: TrainedBlocks) -> Defaults:
     )
 
 
-class FreeWorld:
+class FreeWorld(World):
     """`score` gives a number from 0 to 1 for each whole text, prompt and response together."""
 
     is_counted = False
@@ -53,7 +44,7 @@ class FreeWorld:
         language.prompt_ids(prompts)
         self.language, self._network = language, network
         self.prompts, self.defaults = tuple(prompts), defaults
-        self.reference: Policy = TextReference(language, network)
+        self.reference = TextReference(language, network)
 
         def reward(batch: Batch) -> PerSample:
             groups = zip(batch.prompts, language.decode(batch), strict=True)
@@ -81,11 +72,6 @@ class FreeWorld:
 
     def new_reward_model(self) -> RewardModel:
         return TextRewardModel(self.language, self._network.trainable())
-
-    def with_reward(self, reward: Callable[[Batch], PerSample]) -> Self:
-        changed = copy.copy(self)
-        changed.reward = reward if isinstance(reward, Reward) else Reward(reward)
-        return changed
 
     def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:
         return self.language.encode(prompts, responses)

@@ -1,9 +1,7 @@
 """A world whose policies are lookup tables."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
@@ -108,7 +106,7 @@ class TableRewardModel(nn.Module):
         return (self.shared.square().sum() + self.own.square().sum()) / 2
 
 
-class TableWorld:
+class TableWorld(World):
     """The reference and the reward are looked up, and so is the policy that is trained."""
 
     defaults = Defaults(beta=0.5, steps=1000, learning_rate=0.05, group=8)
@@ -128,10 +126,6 @@ class TableWorld:
             is_pointwise=True,
         )
 
-    @property
-    def settings(self) -> Mapping[str, object]:
-        return {}
-
     def new_policy(self) -> TrainablePolicy:
         return TablePolicy(self._tree, self._logits)
 
@@ -145,11 +139,6 @@ class TableWorld:
 
     def new_reward_model(self) -> RewardModel:
         return TableRewardModel(self._tree)
-
-    def with_reward(self, reward: Callable[[Batch], PerSample]) -> Self:
-        changed = copy.copy(self)
-        changed.reward = reward if isinstance(reward, Reward) else Reward(reward)
-        return changed
 
     def encode(self, prompts: Sequence[str], responses: Sequence[Sequence[str]]) -> Batch:
         return self._tree.encode(prompts, responses)
