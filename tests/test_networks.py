@@ -1,4 +1,4 @@
-"""What every network gives a free-text world, held against transformers on each text alone."""
+"""What every kind of network gives a free-text world."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from tests.tiny_networks import perturbed, tiny_free_world
 PROMPTS = ["a", "b c a"]
 
 
-@pytest.fixture(scope="module", params=["gpt2", "llama"])
+@pytest.fixture(scope="module", params=["gpt2", "llama", "gemma3"])
 def folder(request, tmp_path_factory):
     return saved_model(request.param, tmp_path_factory.mktemp("model"))
 

@@ -47,9 +47,7 @@ class Pool:
     tokens: Int[Tensor, "response token"]
     lengths: Int[Tensor, " response"]
     sampler_logp: ByToken | None = None
-    prompt_states: dict[tuple[int, bool], Float[Tensor, "place feature"]] = field(
-        default_factory=dict
-    )
+    prompt_states: dict[tuple[int, bool], Any] = field(default_factory=dict)  # the network's own
     _caches: dict[tuple[str, bool], ResponseCache] = field(default_factory=dict)
 
     def cache(self, name: str, mixed: bool) -> ResponseCache:

@@ -13,7 +13,7 @@ from course_lib.core.settings import check_count
 from course_lib.errors import InputError
 from course_lib.hardware.devices import CPU
 from course_lib.hardware.free_memory import require_room, while_there_is_room
-from course_lib.models.batch import ByToken, Pool, Responses
+from course_lib.models.batch import ByToken, Pool, Responses, TextBatch
 from course_lib.models.network import Hidden, OnPrefixes, Prefix, TrainedBlocks
 
 Context = tuple[int, ...]
@@ -52,16 +52,16 @@ class GeneralNetwork:
     def trained(self) -> Iterator[nn.Parameter]:
         return (weight for weight in self.model.parameters() if weight.requires_grad)
 
-    def sample(self, pool: Pool, responses: Responses, ends: Tensor) -> ByToken:
-        logp = torch.zeros(pool.tokens.shape, dtype=torch.float64, device=CPU)
-        for owner, prompt in enumerate(pool.prompt_ids):
-            for some in responses[pool.owners[responses] == owner].split(ROWS_AT_ONCE):
+    def sample(self, batch: TextBatch, ends: Tensor) -> ByToken:
+        pool, logp = batch.pool, torch.zeros_like(batch.pool.tokens, dtype=torch.float64)
+        for prompt, group in zip(pool.prompt_ids, batch.index, strict=True):
+            for some in group.split(ROWS_AT_ONCE):
                 tokens, drawn_logp = self._generate(prompt, len(some), logp.shape[1], ends)
                 is_end, kept = ends[tokens].long(), (some, slice(tokens.shape[1]))
                 is_real = is_end.cumsum(-1) == is_end  # no end token comes before it
                 pool.tokens[kept] = tokens.where(is_real, pool.tokens[kept])
                 pool.lengths[some], logp[kept] = is_real.sum(-1), drawn_logp.where(is_real, 0.0)
-        return logp[responses]
+        return logp
 
     def logp(self, pool: Pool, responses: Responses) -> ByToken:
         contexts, is_real = _contexts(pool, responses, whole=False)

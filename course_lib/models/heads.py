@@ -24,8 +24,8 @@ class TextPolicy:
 
     @explaining_memory(SETTINGS)
     def sample(self, prompts: Sequence[str], group: int) -> TextBatch:
-        batch, ends = self.language.blank(prompts, group), self.language.ends
-        batch.pool.sampler_logp = self.network.sample(batch.pool, batch.responses, ends)
+        batch = self.language.blank(prompts, group)
+        batch.pool.sampler_logp = self.network.sample(batch, self.language.ends)
         return batch
 
     @explaining_memory(SETTINGS)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from course_lib.hardware.devices import CPU
 from course_lib.hardware.padding import padded
-from course_lib.models.batch import ByToken, Pool, Responses
+from course_lib.models.batch import ByToken, Pool, Responses, TextBatch
 
 Hidden = Float[Tensor, "place feature"]
 TrainedBlocks = int | Literal["all"]
@@ -50,8 +50,8 @@ class Network(Protocol):
     def trained(self) -> Iterator[nn.Parameter]:
         """The top's weights. Saved runs depend on their order and their shapes."""
 
-    def sample(self, pool: Pool, responses: Responses, ends: Tensor) -> ByToken:
-        """Fill in these responses' tokens and lengths, and give the tokens' log-probabilities."""
+    def sample(self, batch: TextBatch, ends: Tensor) -> ByToken:
+        """Fill in a blank batch's tokens and lengths, and give the tokens' log-probabilities."""
 
     def logp(self, pool: Pool, responses: Responses) -> ByToken: ...
 

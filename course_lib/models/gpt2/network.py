@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from course_lib.models.batch import ByToken, Pool, Responses
+from course_lib.models.batch import ByToken, Pool, Responses, TextBatch
 from course_lib.models.gpt2 import scoring, vocabulary
 from course_lib.models.gpt2.body import Body
 from course_lib.models.gpt2.prefixes import GPT2OnPrefixes
@@ -28,8 +28,8 @@ class _Sampled(NamedTuple):
 class FastGPT2(Body):
     _sampled: _Sampled | None = None
 
-    def sample(self, pool: Pool, responses: Responses, ends: Tensor) -> ByToken:
-        self._sampled = None
+    def sample(self, batch: TextBatch, ends: Tensor) -> ByToken:
+        pool, responses, self._sampled = batch.pool, batch.responses, None
         weights = fingerprint(self.trained()) if self._may_reuse() else []
         is_one_chunk = len(responses) <= scoring.chunk_size(self, pool)
         fits = is_one_chunk and pool.tokens.numel() <= vocabulary.MOST_KEPT
