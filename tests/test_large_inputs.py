@@ -270,10 +270,10 @@ def test_the_encoding_is_that_of_the_whole_file(tmp_path, monkeypatch):
     with pytest.warns(Notice, match="Windows-1252"):
         assert read_prompts(path) == ["plain at first", "café"]
     path.write_bytes("café, as UTF-8\n".encode() + "café\n".encode("cp1252"))
-    with pytest.raises(InputError, match="line 1: is neither all UTF-8"):
+    with pytest.warns(Notice, match="If 'cafÃ©,'"):
         read_prompts(path)
     path.write_bytes("cut short".encode("utf-16")[:-1])
-    with pytest.raises(InputError, match="is not utf-16"):
+    with pytest.raises(InputError, match="UTF-16 that is damaged"):
         read_prompts(path)
     path.write_bytes("no mark".encode("utf-16-le"))
     assert read_prompts(path, encoding="utf-16") == ["no mark"]

@@ -229,11 +229,6 @@ GOOD = as_lines([LAYOUTS["explicit"][0]])
         ("a.csv", "a,b,c\n1,2,3", "line 1: the column 'prompt' is missing"),
         ("a.csv", "prompt,chosen,rejected\nSo, then,a,b", "line 2: has 4 cells"),
         ("a.csv", "prompt,chosen,rejected\na,b,b", "0 pairs from 1 row"),
-        (
-            "a.csv",
-            "prompt,chosen,rejected\nСуп,хорош,плох".encode("cp1251"),
-            "line 2: .* encoding is unclear",
-        ),
         ("a.jsonl", GOOD + '{"prompt": "a", "chosen": "b"}', "line 2: the column 'rejected'"),
         ("a.jsonl", GOOD * 2 + '{"prompt": "a", "cho', "line 3: is not valid JSON"),
         (
@@ -296,6 +291,12 @@ def test_other_encodings(tmp_path):
         )
     russian = saved(tmp_path, "b.csv", "prompt;chosen;rejected\nСуп;хорош;плох".encode("cp1251"))
     assert read_preferences(russian, encoding="cp1251")[0][:3] == ("Суп", " хорош", " плох")
+    with pytest.warns(Notice, match="Windows-1252. If 'Ñóï"):
+        read_preferences(russian)
+    with pytest.raises(InputError, match="is not utf-8"):
+        read_preferences(russian, encoding="utf-8")
+    with pytest.raises(InputError, match="no encoding 'klingon'"):
+        read_preferences(russian, encoding="klingon")
 
 
 PROMPTS = ["Well, then", 'She said "no"']

@@ -78,8 +78,6 @@ def test_ordinary_spellings_give_the_clean_result(tmp_path, content):
         (CLEAN + "Total,,1,1", "'Total' has no response"),
         (CLEAN + "q,a,0,1", "every response to 'q' has probability 0"),
         (CLEAN + f"q,{'a ' * 257},1,1", "line 4: the response has 257 tokens"),
-        (CLEAN.replace("é", "привет").encode("cp1251"), "line 2: .* encoding is unclear"),
-        (CLEAN.encode() + "é,c,0,1".encode("cp1252"), "encoding is unclear"),
         (CLEAN.replace("é", "e").encode("utf-16-le"), "no byte order mark"),
     ],
 )
@@ -91,6 +89,18 @@ def test_a_bad_file_is_refused_with_its_name_place_and_cause(tmp_path, content, 
 def test_windows_text_is_read_with_a_notice(tmp_path):
     with pytest.warns(Notice, match="Windows-1252"):
         assert read(tmp_path, CLEAN.replace("é", "“é” €").encode("cp1252")).prompts == ("“é” €",)
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        (CLEAN.replace("é", "привет").encode("cp1251"), "ïðèâåò"),
+        (CLEAN.encode() + "é,c,1,1".encode("cp1252"), "Ã©"),
+    ],
+)
+def test_a_wrong_guess_at_the_encoding_is_shown_in_the_notice(tmp_path, content, shown):
+    with pytest.warns(Notice, match=f"read as Windows-1252. If '{shown}.* name its encoding"):
+        read(tmp_path, content)
 
 
 def test_other_numbers_settle_what_a_comma_means(tmp_path):

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,42 +11,56 @@ from course_lib.errors import InputError, notify
 
 PIECE = 2**18  # bytes, or characters
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx or .ods, and .xls
-# Western text has a few accents among plain letters. Other alphabets, read as it, come in runs.
-_NOT_WESTERN = re.compile(r"Ã[\xa0-\xbf]|â€|[À-ÿ]{4}|[\x80-\x9f\ufffd]|[a-z][¹³¿][a-z]")
-_MEND = "Save it as UTF-8, or name its encoding, such as cp1251, to the reader."
+_FIX = "save it as UTF-8, or name its encoding, such as cp1251, to the reader."
 
 
 class Text:
-    """UTF-8, or what a byte order mark says, or else Windows-1252 with a notice.
+    """In `encoding`, or else in the first of Beautiful Soup's candidates that fits the whole file.
 
+    Its `UnicodeDammit` chooses in the same way, but needs the whole file in memory.
     `lines` and `pieces` each start again from the top, which ends the reading before them.
     """
 
     def __init__(self, path: Path, file: BinaryIO, encoding: str | None) -> None:
-        self._path = path
+        from bs4.dammit import EncodingDetector  # here, since `course check-gpu` runs without it
+
         file.seek(0)
-        start = file.read(4)
+        start = file.read(PIECE)
         if start.startswith(_WORKBOOKS):
             raise InputError(f"{path}: is a workbook or a zip file. Save the sheet as CSV UTF-8.")
-        used = _encoding_of(file) if encoding is None else encoding
-        try:
-            if codecs.lookup(used).name == "utf-16" and start[:2] not in (b"\xff\xfe", b"\xfe\xff"):
-                used = "utf-16-le"  # as bytes.decode has it; a stream would demand the mark
-            # In a guess at Windows-1252, `_check_guess` names the line of a byte that is no letter.
-            errors = "strict" if encoding or used.startswith("utf") else "replace"
-            self._stream = io.TextIOWrapper(file, used, errors, newline="")
-        except LookupError:
-            raise InputError(f"There is no encoding {encoding!r}.") from None
-        try:
-            self._stream.seek(0)
-            first = self._stream.read(3)
-            self._mark = 3 if first == "ï»¿" else int(first.startswith("\ufeff"))
-            self.most_lines = 1 + sum(map(_line_breaks, self.pieces()))
-        except UnicodeError as error:
-            reason = getattr(error, "reason", error)
-            raise InputError(f"{path}: is not {encoding or used} ({reason}).") from None
-        if encoding is None:
-            self._check_guess(used)
+        detector = EncodingDetector(start, user_encodings=["utf-8", "windows-1252"])
+        for used in detector.encodings if encoding is None else [encoding]:
+            try:
+                self._decode(file, used, has_mark=detector.sniffed_encoding is not None)
+                break
+            except LookupError:
+                raise InputError(f"There is no encoding {used!r}.") from None
+            except UnicodeError:
+                self._stream.detach()  # or it would close the file
+        else:
+            raise InputError(f"{path}: is not {encoding or 'UTF-8'}. To read it, {_FIX}")
+        if encoding is None and any("\0" in piece for piece in self.pieces()):
+            raise InputError(
+                f"{path}: is not text, or is UTF-16 that is damaged or has no byte order mark. "
+                f"To read it, {_FIX}"
+            )
+        if used not in (encoding, "utf-8", detector.sniffed_encoding):
+            words = (word for piece in self.pieces() for word in piece.split())
+            example = next((word for word in words if not word.isascii()), "")
+            notify(
+                f"{path}: is not UTF-8, and was read as {used.capitalize()}. If {example[:40]!r} "
+                f"or other letters look wrong, {_FIX}"
+            )
+
+    def _decode(self, file: BinaryIO, encoding: str, has_mark: bool) -> None:
+        """Goes through the whole file once, and raises if the encoding does not fit."""
+        if codecs.lookup(encoding).name in ("utf-16", "utf-32") and not has_mark:
+            encoding = f"{codecs.lookup(encoding).name}-le"  # as bytes.decode assumes
+        self._stream = io.TextIOWrapper(file, encoding, newline="")
+        self._stream.seek(0)
+        first = self._stream.read(3)  # "ï»¿" is UTF-8's byte order mark, read as Windows-1252
+        self._mark = len(first) - len(first.removeprefix("\ufeff").removeprefix("ï»¿"))
+        self.most_lines = 1 + sum(map(_line_breaks, self.pieces()))
 
     def lines(self) -> Iterator[str]:
         """Each with its own line break."""
@@ -61,39 +74,6 @@ class Text:
 
     def close(self) -> None:
         self._stream.close()
-
-    def _check_guess(self, used: str) -> None:
-        if any("\0" in piece for piece in self.pieces()):
-            raise InputError(
-                f"{self._path}: is not text, or is UTF-16 with no byte order mark. {_MEND}"
-            )
-        if used.startswith("utf"):
-            return
-        for number, line in enumerate(self.lines(), start=1):
-            if not line.isascii() and (used != "windows-1252" or _NOT_WESTERN.search(line)):
-                raise InputError(
-                    f"{self._path}, line {number}: is neither all UTF-8 nor Western European "
-                    f"Windows text, so its encoding is unclear. {_MEND}"
-                )
-        notify(
-            f"{self._path}: is not UTF-8, and was read as Windows-1252. If its letters look wrong, "
-            "save it as UTF-8."
-        )
-
-
-def _encoding_of(file: BinaryIO) -> str:
-    """What the library says of the first piece that it does not take for UTF-8."""
-    from bs4.dammit import UnicodeDammit  # here, since `course check-gpu` runs without it
-
-    file.seek(0)
-    while piece := bytearray(file.read(PIECE)):
-        # To a place that is inside no character of UTF-8, UTF-16 or UTF-32.
-        while not piece[-2:].isascii() and (more := file.read(4)):
-            piece += more
-        decoded = UnicodeDammit(bytes(piece), user_encodings=["utf-8", "windows-1252"])
-        if decoded.original_encoding not in ("utf-8", None):
-            return str(decoded.original_encoding)
-    return "utf-8"
 
 
 def _line_breaks(text: str) -> int:
