@@ -10,6 +10,7 @@ from course_lib.core import Reward, Route, Update
 from course_lib.errors import InputError, TrainingError
 from course_lib.routes import PPO, RLOO
 from course_lib.training import Run
+from course_lib.training.optimiser import CosineAdam
 from tests.small_worlds import uneven_world
 
 
@@ -74,6 +75,17 @@ def test_the_loop_is_torchs_adam_with_torchs_cosine_schedule():
         optimiser.step()
         schedule.step()
     assert weights(run).tolist() == approx(policy.logits.tolist(), abs=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_update_has_the_rate_of_its_step_whichever_step_comes_first():
+    weight = torch.zeros(1, dtype=torch.float64, requires_grad=True)
+    optimiser = CosineAdam([weight], 0.1, 10)
+    for step in (1, 1, 2, 5, 5, 9):
+        before = weight.item()
+        optimiser.descend([torch.ones_like(weight)], step)  # Adam then moves by its rate
+        rate = 0.1 * (0.02 + 0.98 * (1 + math.cos(math.pi * step / 10)) / 2)
+        assert before - weight.item() == approx(rate, rel=1e-6) and weight.grad is None
 
 
 @pytest.mark.parametrize(

@@ -1,80 +1,83 @@
-"""The one optimiser: Adam, with a rate that decays along a cosine."""
+"""The one optimiser: torch's Adam on a cosine schedule, and its state as a saved run holds it."""
 
+import inspect
 import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
+from torch.optim.lr_scheduler import LambdaLR
 
 from course_lib.hardware.free_memory import require_room
 
 FINAL_RATE = 0.02  # the share of the learning rate that the cosine decays to
+_SAVED = ("exp_avg", "exp_avg_sq", "step")  # Adam's state, in the order of a saved run
+
+
+class _Adam(torch.optim.Adam):
+    """Without the decorators for torch.compile and the profiler, which slow the toy by a third."""
+
+    add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
+    step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
+    step.hooked = True  # or torch puts the profiler's back
 
 
 class CosineAdam:
-    """torch's own Adam, without the Optimizer class, whose bookkeeping outweighs a table's step.
-
-    Its two averages weigh twice the weights, so they exist only from the first step to `forget`.
-    """
+    """Adam's averages weigh twice the weights, so they last from the first step to `forget`."""
 
     def __init__(self, weights: Iterable[Tensor], peak_rate: float, steps: int) -> None:
         self._weights = [weight for weight in weights if weight.requires_grad]
-        self._peak_rate, self._steps = peak_rate, steps
-        self._counts = [weight.new_zeros((), dtype=torch.float32) for weight in self._weights]
-        self.forget()
+        self._adam = _Adam([{"params": self._weights, "initial_lr": peak_rate}], fused=True)
+        self._schedule: LambdaLR | None = None
+        # In closed form, since CosineAnnealingLR's recursion cannot start at a restored step.
+        self._share_at = lambda step: (
+            FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * step / steps)) / 2
+        )
 
     @property
     def state(self) -> list[Tensor]:
-        """The weights and all that Adam remembers of them."""
-        averages = [*self._means, *self._squares]
-        if not averages:
-            zeros = [torch.zeros((), dtype=w.dtype).expand(w.shape) for w in self._weights]
-            averages = zeros + zeros
-        return [*self._weights, *averages, *self._counts]
+        """The weights, and then each part of Adam's state for all of them."""
+        states = [self._adam.state.get(weight) or _blank(weight) for weight in self._weights]
+        return [*self._weights, *(state[part] for part in _SAVED for state in states)]
 
     @torch.no_grad()
     def load(self, state: Sequence[Tensor], with_averages: bool) -> None:
+        self.forget()
         if with_averages:
-            self._make_averages()
-            pairs = zip(self.state, state, strict=True)
-        else:
-            self.forget()
-            pairs = zip(self._weights, state[: len(self._weights)], strict=True)
-        for mine, theirs in pairs:
-            mine.copy_(theirs)
+            self._require_room()
+        for i, weight in enumerate(self._weights):
+            values, *parts = state[i :: len(self._weights)]
+            weight.copy_(values)
+            if with_averages:
+                copies = (part.to(weight.device).contiguous() for part in parts)
+                self._adam.state[weight] = dict(zip(_SAVED, copies, strict=True))
 
     def forget(self) -> None:
-        self._means: list[Tensor] = []
-        self._squares: list[Tensor] = []
-        for count in self._counts:
-            count.zero_()
-
-    def _make_averages(self) -> None:
-        if self._weights and not self._means:
-            require_room(self._weights[0].device, 2 * sum(w.nbytes for w in self._weights))
-            self._means, self._squares = (
-                [torch.zeros_like(weight) for weight in self._weights] for _ in range(2)
-            )
+        self._adam.state.clear()
+        self._schedule = None
 
     def gradients(self, loss: Tensor) -> Sequence[Tensor]:
         return torch.autograd.grad(loss, self._weights, materialize_grads=True)
 
     def descend(self, gradients: Sequence[Tensor], step: int) -> None:
-        self._make_averages()
-        cosine = (1 + math.cos(math.pi * step / self._steps)) / 2
-        rate = self._peak_rate * (FINAL_RATE + (1 - FINAL_RATE) * cosine)
-        # The fused kernel reads a gradient as if it were laid out like its weight.
-        dense = [gradient.contiguous() for gradient in gradients]
-        with torch.no_grad():
-            adam(
-                *(self._weights, dense, self._means, self._squares, [], self._counts),
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=rate,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=False,
-            )
+        """One update, at the rate of `step`. A step may have several."""
+        if not self._adam.state:
+            self._require_room()
+        if self._schedule is None:
+            self._schedule = LambdaLR(self._adam, self._share_at, last_epoch=step - 1)
+        while self._schedule.last_epoch < step:
+            self._schedule.step()
+        for weight, gradient in zip(self._weights, gradients, strict=True):
+            weight.grad = gradient.contiguous()  # the fused kernel assumes the weight's layout
+        self._adam.step()
+        for weight in self._weights:
+            weight.grad = None
+
+    def _require_room(self) -> None:
+        require_room(self._weights[0].device, 2 * sum(weight.nbytes for weight in self._weights))
+
+
+def _blank(weight: Tensor) -> dict[str, Tensor]:
+    """Adam's state before its first step. Expanded zeros take no room, in memory or in a file."""
+    zeros = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
+    return {"exp_avg": zeros, "exp_avg_sq": zeros, "step": torch.zeros((), dtype=torch.float32)}

@@ -65,7 +65,7 @@ class Run:
     other runs, on how often it is measured, or on where it is stopped and continued.
 
     It is measured `checkpoints` times: exactly in a counted world (50), and from samples in a free
-    one (4). `measured_against` replaces that yardstick, say by one with the true reward.
+    one (4). `measured_against` replaces that target, say by one with the true reward.
 
     With `prompts`, each step samples on a fresh few of those, as many as the world has. The world's
     own prompts are then used only to measure, and by routes that draw their data once.
@@ -111,8 +111,7 @@ class Run:
             beta=self.beta,
             new_critic=world.new_critic,
         )
-        self.route, self._route_settings = copy.copy(route), saved_run.route_settings(route)
-        self._given_route = copy.copy(route)
+        self.route, self._given_route = copy.copy(route), copy.copy(route)
         remember_weakly(self)
         with self._at_work("the world's trained_blocks"):
             self.policy = world.new_policy()
@@ -231,9 +230,10 @@ class Run:
         return fingerprints_of(self._given_route, self.world, self.measured_against)
 
     def _settings(self) -> dict[str, Any]:
+        route_settings = saved_run.route_settings(self._given_route)
         return {
             "route": self.route.name,
-            **{f"the route's {k}": v for k, v in self._route_settings.items()},
+            **{f"the route's {k}": v for k, v in route_settings.items()},
             "prompts": list(self.world.prompts),
             "prompts to train on": self._prompts,
             "beta": self.beta,
