@@ -44,13 +44,9 @@ class CosineAdam:
     def load(self, state: Sequence[Tensor], with_averages: bool) -> None:
         self.forget()
         if with_averages:
-            self._require_room()
-        for i, weight in enumerate(self._weights):
-            values, *parts = state[i :: len(self._weights)]
+            self._take_averages(state)
+        for weight, values in zip(self._weights, state, strict=False):
             weight.copy_(values)
-            if with_averages:
-                copies = (part.to(weight.device).contiguous() for part in parts)
-                self._adam.state[weight] = dict(zip(_SAVED, copies, strict=True))
 
     def forget(self) -> None:
         self._adam.state.clear()
@@ -61,8 +57,8 @@ class CosineAdam:
 
     def descend(self, gradients: Sequence[Tensor], step: int) -> None:
         """One update, at the rate of `step`. A step may have several."""
-        if not self._adam.state:
-            self._require_room()
+        if not self._adam.state:  # Adam would keep half of them if memory ran out on the way
+            self._take_averages(self.state)
         if self._schedule is None:
             self._schedule = LambdaLR(self._adam, self._share_at, last_epoch=step - 1)
         while self._schedule.last_epoch < step:
@@ -73,8 +69,13 @@ class CosineAdam:
         for weight in self._weights:
             weight.grad = None
 
-    def _require_room(self) -> None:
+    def _take_averages(self, state: Sequence[Tensor]) -> None:
         require_room(self._weights[0].device, 2 * sum(weight.nbytes for weight in self._weights))
+        states, count = {}, len(self._weights)
+        for i, weight in enumerate(self._weights):
+            parts = zip(_SAVED, state[count + i :: count], strict=True)
+            states[weight] = {name: x.to(weight.device, copy=True) for name, x in parts}
+        self._adam.state.update(states)
 
 
 def _blank(weight: Tensor) -> dict[str, Tensor]:
