@@ -4,7 +4,6 @@ A *grid* is a widget's scene at every setting of its controls. A *replay* is the
 training widget went through. Both are computed by course_lib, while a notebook is refreshed.
 """
 
-import gc
 import gzip
 import itertools
 import json
@@ -46,9 +45,9 @@ def write_recordings(notebook: Path, recordings: dict[str, Recording]) -> None:
         partial.write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
-def save_grids(path: str) -> None:
+def save_grids(made: Sequence[widgets.Widget], path: str) -> None:
     """Runs in the notebook's kernel, after its last cell. The keys are the canvases' ids."""
-    shown = [item for item in gc.get_objects() if type(item) is Explorer]
+    shown = [widget for widget in made if isinstance(widget, Explorer)]
     grids = {
         view.canvas.model_id: grid(view) for view in shown if view.controls and not view.trains
     }

@@ -28,6 +28,7 @@ from tools.recording import PLOTLY, WIDGET, Recording, replay, write_recordings
 
 WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 KERNEL = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
+LIST_WIDGETS = "import ipywidgets as _w; _made = []; _w.Widget.on_widget_constructed(_made.append)"
 
 
 class Recorder(NotebookClient):
@@ -52,7 +53,7 @@ def execute(path: Path) -> tuple[NotebookNode, dict[str, Recording]]:
         grids = Path(scratch, "grids.json")
         record = f"import sys; sys.path.append({str(ROOT)!r})\nimport tools.recording\n"
         notebook.cells.append(
-            nbformat.v4.new_code_cell(f"{record}tools.recording.save_grids({str(grids)!r})")
+            nbformat.v4.new_code_cell(f"{record}tools.recording.save_grids(_made, {str(grids)!r})")
         )
         client = Recorder(
             notebook,
@@ -61,6 +62,7 @@ def execute(path: Path) -> tuple[NotebookNode, dict[str, Recording]]:
             timeout=None,
             coalesce_streams=True,
         )
+        client.on_notebook_start = lambda notebook: client.kc.execute(LIST_WIDGETS, silent=True)
         client.execute()
         notebook.cells.pop()
         replays = {canvas: replay(frames) for canvas, frames in client.frames.items() if frames[1:]}

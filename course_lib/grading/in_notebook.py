@@ -1,4 +1,7 @@
-"""`check`, `hint` and `train_with`, as a learner calls them in a cell."""
+"""`check`, `hint` and `train_with`, as a learner calls them in a cell.
+
+They do nothing while a submission's cells are run for marks, since the grader checks for itself.
+"""
 
 import html
 from collections import Counter
@@ -10,6 +13,7 @@ from IPython.display import display
 from course_lib.core.settings import check_positive
 from course_lib.errors import CourseError, InputError
 from course_lib.grading import wording
+from course_lib.grading.cells import GradingShell
 from course_lib.grading.exercise import Exercise, Function, Result
 from course_lib.grading.exercises import BY_NAME
 from course_lib.grading.judge import judge
@@ -28,11 +32,14 @@ _hints_given: Counter[str] = Counter()
 
 def check(function: Function) -> None:
     """Grade an exercise, found by its function's name, and say what is wrong if anything is."""
-    _show_result(judge(_exercise_of(function), function))
+    if not GradingShell.initialized():
+        _show_result(judge(_exercise_of(function), function))
 
 
 def hint(function: Function) -> None:
     """Show one more hint each time it is called."""
+    if GradingShell.initialized():
+        return
     exercise = _exercise_of(function)
     _hints_given[exercise.name] += 1
     hints = exercise.hints[: _hints_given[exercise.name]]
@@ -46,6 +53,8 @@ def train_with(function: Function, *, task: str = "toy", beta: float | None = No
 
     `task` is "toy", "gpt2" (which takes about a minute) or the path of a task table.
     """
+    if GradingShell.initialized():
+        return
     exercise = _exercise_of(function)
     if exercise.plug is None:
         raise InputError(f"{exercise.name} is not part of a route, so it cannot be trained with.")
@@ -69,7 +78,7 @@ def train_with(function: Function, *, task: str = "toy", beta: float | None = No
 
 
 def _went_well(function: Function, training: Callable[[], object]) -> bool:
-    """If not, it has said why."""
+    """Runs `training`. If that fails, it shows the learner why and returns False."""
     name = function.__name__
     try:
         training()

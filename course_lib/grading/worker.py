@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from traitlets.config import Config
 
-import course_lib.grading
 from course_lib.grading.cells import GradingShell
 from course_lib.grading.exercise import Exercise, Result
 from course_lib.grading.exercises import BY_NOTEBOOK
@@ -22,9 +21,6 @@ Report = Callable[[Mapping[str, Any]], None]
 
 
 def run_job(job: Mapping[str, Any], report: Report) -> None:
-    # Only our own checks count, and a notebook's would repeat their work.
-    for name in course_lib.grading.__all__:
-        setattr(course_lib.grading, name, lambda *_, **__: None)
     config = Config(HistoryManager={"enabled": False}, InteractiveShell={"xmode": "Minimal"})
     shell, lost = GradingShell.instance(config=config), job["lost"]
     for notebook in job["notebooks"]:

@@ -10,9 +10,20 @@ import plotly.io as pio
 from course_lib.views.chart import Axis, Chart, Mark
 from course_lib.views.style import FONT, GRID, INK
 
-# The second half of this default writes 5 MB of JavaScript into the notebook.
-if pio.renderers.default == "plotly_mimetype+notebook":
-    pio.renderers.default = "plotly_mimetype"
+
+class Figure(go.Figure):
+    """Leaves out plotly's "notebook" renderer, which writes 5 MB of JavaScript into a notebook."""
+
+    def show(self, renderer: str | None = None, *arguments: Any, **options: Any) -> None:
+        if renderer is None and pio.renderers.default == "plotly_mimetype+notebook":
+            renderer = "plotly_mimetype"
+        super().show(renderer, *arguments, **options)
+
+    def _ipython_display_(self) -> None:
+        if pio.renderers.render_on_display and pio.renderers.default:
+            self.show()
+        else:
+            print(repr(self))
 
 
 def to_plotly(chart: Chart) -> go.Figure:
@@ -38,7 +49,7 @@ def to_plotly(chart: Chart) -> go.Figure:
         "xaxis": _axis(chart.x),
         "yaxis": _axis(chart.y),
     }
-    return go.Figure([_trace(mark) for mark in chart.marks], layout)
+    return Figure([_trace(mark) for mark in chart.marks], layout)
 
 
 def _legend_rows(chart: Chart) -> int:
