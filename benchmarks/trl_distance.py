@@ -40,7 +40,7 @@ SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "GRPO, aimed": (
         "GRPO",
-        SCHEDULE | AIMED | {"scale_rewards": "none", "beta": 0.0, "fine": BETA},
+        SCHEDULE | AIMED | {"scale_rewards": "none", "beta": 0.0, "reward_beta": BETA},
     ),
     "DPO, every default": ("DPO", {}),
     "DPO, our schedule": ("DPO", ON_PAIRS),
@@ -54,17 +54,17 @@ def train(tiny: TinyModel, name: str, seed: int = 0) -> Measurement:
 
     kind, settings = SETTINGS[name]
     world, settings = tiny.world, dict(settings)
-    fine, ref_logp = settings.pop("fine", 0.0), Target(tiny.world, BETA).ref_logp
+    reward_beta, ref_logp = settings.pop("reward_beta", 0.0), Target(tiny.world, BETA).ref_logp
 
     def reward(
         prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any
     ) -> list[float]:
-        """With `fine`, the KL goes into the reward, for which GRPOTrainer has no option."""
+        """With `reward_beta`, the KL goes into the reward, for which GRPOTrainer has no option."""
         scores = torch.tensor(list(map(tiny.reward, prompts, completions)))
-        if fine:
+        if reward_beta:
             columns = world.locate(world.encode(prompts, [[text] for text in completions]))[:, 0]
             rows = [world.prompts.index(prompt) for prompt in prompts]
-            scores = scores - fine * (
+            scores = scores - reward_beta * (
                 _logp(trainer, prompts, completion_ids) - ref_logp[rows, columns]
             )
         return scores.tolist()

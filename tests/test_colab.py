@@ -117,9 +117,9 @@ def runtime(monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        colab_runtime, "get_ipython", lambda: SimpleNamespace(starting_dir=tmp_path)
+        "IPython.core.getipython.get_ipython", lambda: SimpleNamespace(starting_dir=tmp_path)
     )
-    monkeypatch.setattr(colab_runtime, "_version", lambda name: versions.get(name, "1"))
+    monkeypatch.setattr(colab_runtime, "installed_version", lambda name: versions.get(name, "1"))
     monkeypatch.setattr(colab_runtime.metadata, "packages_distributions", lambda: {})
     monkeypatch.setattr(subprocess, "run", pip)
     return asked

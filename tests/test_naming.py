@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from course_lib.grading.attempt import Attempt
+from course_lib.grading.diagnosis import recognise
 from course_lib.grading.exercise import Exercise, Mistake
 from course_lib.grading.exercises import BY_NAME
 from course_lib.grading.exercises.inputs import draws, redrawn
 from course_lib.grading.explanation import Evidence, together
 from course_lib.grading.judge import judge
 from course_lib.grading.outcome import indistinguishable
-from course_lib.grading.recognise import recognise
 
 COMPARED = [name for name, exercise in BY_NAME.items() if not exercise.graded_by]
 FUNCTIONS = [name for name in COMPARED if next(iter(BY_NAME[name].cases()))]

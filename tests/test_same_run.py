@@ -131,7 +131,7 @@ def test_a_change_is_refused_by_name_and_no_change_is_not(tmp_path, named, make,
     assert path.read_bytes() == saved
 
 
-def test_another_yardstick_is_refused(tmp_path, toy):
+def test_another_target_is_refused(tmp_path, toy):
     Run(RLOO(), toy, steps=2).save(tmp_path / "run.pt")
     with pytest.raises(InputError, match="measured_against"):
         Run(RLOO(), toy, steps=2, measured_against=Target(toy, 1)).restore(tmp_path / "run.pt")

@@ -25,12 +25,11 @@ def run(arguments: Namespace) -> int:
             {"folder": str(folder), "source": source.for_pip, "written": written, "kept": kept}
         )
         return 0
-    lines = [
-        f"Wrote {len(written)} files to {folder}.",
-        *[f"Left {len(kept)} that were there as they are."] * bool(kept),
-        f"The notebooks that were written install the course from {source.for_pip}",
-        "On Colab, open one with File, Upload notebook.",
-    ]
+    lines = [f"Wrote {len(written)} files to {folder}."]
+    if kept:
+        lines.append(f"Left {len(kept)} that were there as they are.")
+    lines.append(f"The notebooks that were written install the course from {source.for_pip}")
+    lines.append("On Colab, open one with File, Upload notebook.")
     if source.wheel:
         lines.append("Then upload that wheel in the Files pane, before you run the first cell.")
     print(printable("\n".join(lines)))

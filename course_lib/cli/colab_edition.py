@@ -64,11 +64,11 @@ def edition(name: str, text: str, source: Source) -> str:
 
 def first_cell(source: Source, needs: list[str]) -> str:
     upload = "\n# Before that, upload the wheel that is named below, in the Files pane on the left."
-    failure = "Could not install {source}." + " Is it in the Files pane?" * bool(source.wheel)
+    advice = " Is it in the Files pane?" if source.wheel else ""
     return _FIRST_CELL.format(
         upload=upload if source.wheel else "",
         source=source.for_pip,
-        failure=failure,
+        failure="Could not install {source}." + advice,
         needs=", ".join(f"{need}=True" for need in needs),
     )
 

@@ -11,7 +11,6 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from IPython.core.getipython import get_ipython
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -28,6 +27,8 @@ def set_up(*, models: bool = False, trl: bool = False) -> None:
     if wanted := _unmet(models, trl):
         print(f"Installing {', '.join(wanted)}.")
         _install(wanted)
+    from IPython.core.getipython import get_ipython  # late, since `course doctor` imports this file
+
     from course_lib.cli.init import material, write_files  # only now can it be imported
 
     folder = Path(getattr(get_ipython(), "starting_dir", "."), "course").absolute()
@@ -46,7 +47,7 @@ def _unmet(models: bool, trl: bool) -> list[str]:
             is_used = trl and needed.marker.evaluate({"extra": "trl"})
         else:
             is_used = (models or trl) if is_for_models else needed.name not in UNUSED
-        version = _version(needed.name)
+        version = installed_version(needed.name)
         if is_used and (version is None or (is_for_models and version not in needed.specifier)):
             unmet.append(f"{needed.name}{needed.specifier}")
     return unmet
@@ -57,7 +58,7 @@ def _install(wanted: list[str]) -> None:
     imported = _imported()
     if late := imported & {Requirement(line).name for line in wanted}:
         raise CourseError(f"{', '.join(sorted(late))} is too old, and is imported already. {AGAIN}")
-    kept = [f"{name}=={version}" for name in {*KEPT, *imported} if (version := _version(name))]
+    kept = [f"{name}=={has}" for name in {*KEPT, *imported} if (has := installed_version(name))]
     with tempfile.TemporaryDirectory() as scratch:
         constraints = Path(scratch, "kept.txt")
         constraints.write_text("\n".join(kept), encoding="utf-8")
@@ -81,7 +82,7 @@ def _imported() -> set[str]:
     }
 
 
-def _version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -65,7 +65,7 @@ def _origin_of_package() -> Source | None:
 
 
 def _web_address(text: str) -> str | None:
-    """As pip takes it, and without credentials."""
+    """The address in the form that pip takes, without credentials."""
     url = text.removeprefix("git+")
     if over_ssh := _OVER_SSH.fullmatch(url):
         url = f"https://{over_ssh[1]}/{over_ssh[2]}"

@@ -13,6 +13,7 @@ from typing import Literal
 from packaging.requirements import Requirement
 
 from course_lib import nvidia
+from course_lib.cli.colab_runtime import installed_version
 from course_lib.cli.output import print_json, print_table
 from course_lib.errors import InputError
 
@@ -25,7 +26,7 @@ class Finding:
     name: str
     status: Literal["ok", "note", "problem"]
     detail: str
-    mend: str = ""
+    mend: str = ""  # the fix, under its released JSON key
     why: str = ""
 
 
@@ -35,7 +36,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print_json({"ok": healthy, "checks": [asdict(finding) for finding in findings]})
     else:
-        title = "Ready for the course." if healthy else "Something needs mending."
+        title = "Ready for the course." if healthy else "Something needs fixing."
         rows = (
             (f.name, f.status, f"{f.detail}, because {f.why}" if f.why else f.detail, f.mend)
             for f in findings
@@ -53,12 +54,12 @@ def _packages() -> Iterator[Finding]:
     try:
         requirements = [Requirement(line) for line in metadata.requires("routes-to-pistar") or ()]
     except metadata.PackageNotFoundError:
-        mend = "Run `python start.py`, or see docs/setup.md for conda."
-        yield Finding("routes-to-pistar", "problem", "not installed", mend)
+        fix = "Run `python start.py`, or see docs/setup.md for conda."
+        yield Finding("routes-to-pistar", "problem", "not installed", fix)
         return
-    on_colab = _version("google-colab") is not None
+    on_colab = installed_version("google-colab") is not None
     for needed in (requirement for requirement in requirements if requirement.marker is None):
-        version = _version(needed.name)
+        version = installed_version(needed.name)
         found = f"{version}, not {needed.specifier}" if version else "not installed"
         if version and needed.specifier.contains(version, prereleases=True):
             yield Finding(needed.name, "ok", version)
@@ -66,13 +67,6 @@ def _packages() -> Iterator[Finding]:
             yield Finding(needed.name, "note", found, ON_COLAB)
         else:
             yield Finding(needed.name, "problem", found, REINSTALL)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _torch_and_models() -> Iterator[Finding]:
@@ -98,8 +92,8 @@ def _torch_and_models() -> Iterator[Finding]:
             size = pretrained.MEGABYTES[name]
             larger = name == pretrained.LARGER_MODEL
             fetcher = "Chapter 12" if larger else "`course target --task gpt2`"
-            mend = f"Only for GPT-2. {fetcher} fetches it ({size} MB)."
-            yield Finding(name, "note", "not downloaded", mend)
+            fix = f"Only for GPT-2. {fetcher} fetches it ({size} MB)."
+            yield Finding(name, "note", "not downloaded", fix)
     yield _cache(sentiment.cache_folder())
 
 
@@ -130,8 +124,8 @@ def _machine() -> Iterator[Finding]:
         if free >= needed:
             yield Finding("memory", "ok", found)
         else:
-            mend = f"Chapter 12 needs {needed:g}. Close other programs and notebooks' kernels."
-            yield Finding("memory", "note", found, mend)
+            fix = f"Chapter 12 needs {needed:g}. Close other programs and notebooks' kernels."
+            yield Finding("memory", "note", found, fix)
 
 
 def _unusable_cards() -> Iterator[Finding]:
@@ -143,19 +137,19 @@ def _unusable_cards() -> Iterator[Finding]:
         return
     for card in nvidia.cards():
         if obstacle := nvidia.obstacle(card):
-            why, mend = "", obstacle
+            why, fix = "", obstacle
         elif torch.version.cuda is None:
-            why, mend = "this PyTorch was built without CUDA", nvidia.GET_CUDA_BUILD
+            why, fix = "this PyTorch was built without CUDA", nvidia.GET_CUDA_BUILD
         elif not torch.cuda.is_available() and "CUDA_VISIBLE_DEVICES" in os.environ:
-            why, mend = "", "CUDA_VISIBLE_DEVICES is set, and may be hiding it."
+            why, fix = "", "CUDA_VISIBLE_DEVICES is set, and may be hiding it."
         else:
-            why, mend = "", "The cause is unknown. `course check-gpu` shows any error in full."
-        yield Finding("card", "note", f"PyTorch cannot use the {card.name}", mend, why)
+            why, fix = "", "The cause is unknown. `course check-gpu` shows any error in full."
+        yield Finding("card", "note", f"PyTorch cannot use the {card.name}", fix, why)
 
 
 def _cache(folder: Path) -> Finding:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if existing.is_dir() and os.access(existing, os.W_OK):
         return Finding("reward cache", "ok", str(folder))
-    mend = "Set COURSE_CACHE to a writable folder, or GPT-2's rewards are scored on every start."
-    return Finding("reward cache", "note", f"{folder} is not writable", mend)
+    fix = "Set COURSE_CACHE to a writable folder, or GPT-2's rewards are scored on every start."
+    return Finding("reward cache", "note", f"{folder} is not writable", fix)

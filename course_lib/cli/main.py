@@ -148,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _abandon_output() -> None:
-    """If it cannot be written. Python would otherwise try again on exit, and print a traceback."""
+    """Drops output that cannot be written, or Python would retry on exit and print a traceback."""
     try:
         sys.stdout.flush()
     except OSError:

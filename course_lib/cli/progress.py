@@ -31,7 +31,7 @@ def print_progress(rows: Sequence[Row]) -> None:
     wrong = [row for row in rows if row["status"] in ("fail", "error")]
     if wrong:
         print_table(
-            "To mend:",
+            "To fix:",
             ["function", "mistake", "why"],
             ([row["function"], row["mistake"], row["message"].split("\n\n")[0]] for row in wrong),
         )

@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from course_lib.cli.output import print_json, print_table, printable
+from course_lib.cli.output import print_json, print_table
 from course_lib.data import read_preferences
 from course_lib.data.prompts import prompts_and_report
 from course_lib.data.records import MAX_BYTES
@@ -40,16 +40,13 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print_json({**asdict(report), "kept": report.kept, "items": rows})
     else:
-        cells = (
-            [f"{text[:LONGEST]!r}{'…' * (len(text) > LONGEST)}" for text in row.values()]
-            for row in rows
-        )
-        print_table(
-            f"{printable(str(report))}\n\nThe first, as a model will see them:",
-            list(rows[0]),
-            cells,
-        )
+        title = f"{report}\n\nThe first, as a model will see them:"
+        print_table(title, list(rows[0]), (list(map(_shortened, row.values())) for row in rows))
     return 0
+
+
+def _shortened(text: str) -> str:
+    return repr(text) if len(text) <= LONGEST else f"{text[:LONGEST]!r}…"
 
 
 def _is_plain_list(path: Path) -> bool:

@@ -69,9 +69,9 @@ def _report(changes: Changes, source: str, backup: Path | None) -> Iterator[str]
         "removed": changes.removed,
     }
     listed = ", ".join(f"{len(names)} {kind}" for kind, names in counts.items() if names)
-    yield f"Updated from {source}." + f" Files: {listed}." * bool(listed)
+    yield f"Updated from {source}. Files: {listed}." if listed else f"Updated from {source}."
     for name in changes.merged:
-        look = ' Search it for "Course update", to compare.' * (name in changes.to_review)
+        look = ' Search it for "Course update", to compare.' if name in changes.to_review else ""
         yield f"  {name} keeps your work.{look}"
     for name in changes.kept:
         yield f"  {name} is no longer part of the course. It has changes, so it stays."

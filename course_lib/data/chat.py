@@ -49,15 +49,17 @@ def text_or_messages(field: str, value: Any) -> str | Messages:
         value = _parsed(field, value)
     if isinstance(value, dict):
         value = value.get("messages", [value])
-    return (
-        [_message(field, item) for item in value]
-        if isinstance(value, list)
-        else text_of(field, value)
-    )
+    if isinstance(value, list):
+        return [_message(field, item) for item in value]
+    return text_of(field, value)
+
+
+def is_empty(cell: str | Messages) -> bool:
+    return not (cell.strip() if isinstance(cell, str) else cell)
 
 
 def _parsed(field: str, cell: str) -> Any:
-    """A CSV holds a list as JSON or, from pandas, as Python. Other JSON is a text like any."""
+    """A CSV holds a list as JSON or, from pandas, as Python. Other JSON stays text."""
     if not (_SPEAKER.search(cell) and _SPEECH.search(cell)):
         return cell
     for parse in (json.loads, ast.literal_eval):
@@ -70,9 +72,8 @@ def _parsed(field: str, cell: str) -> Any:
 
 
 def _message(field: str, item: Any) -> dict[str, str]:
-    if not isinstance(item, dict) or not isinstance(
-        role := item.get("role", item.get("from")), str
-    ):
+    role = item.get("role", item.get("from")) if isinstance(item, dict) else None
+    if not isinstance(role, str):
         raise InputError(
             f"{field!r} must be text, or messages that each have a role and a content."
         )

@@ -40,7 +40,7 @@ class JsonValues:
                     return value
 
     def items(self) -> Iterator[Any]:
-        """Those of the array that comes next."""
+        """The items of the array that comes next."""
         self._pass("[")
         if self.peek() != "]":
             yield self.value()
@@ -55,7 +55,7 @@ class JsonValues:
         self._at += 1
 
     def _read_more(self) -> bool:
-        """At least as much again as is unread, so that a huge value is parsed only a few times."""
+        """At least doubles the unread text, so that a huge value is parsed only a few times."""
         more: list[str] = []
         wanted = len(self._text) - self._at
         while wanted >= 0 and (piece := next(self._pieces, "")):

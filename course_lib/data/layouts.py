@@ -7,25 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from course_lib.data import context
-from course_lib.data.chat import Messages, Render, text_of, text_or_messages
+from course_lib.data.chat import Messages, Render, is_empty, text_of, text_or_messages
 from course_lib.data.context import user_said
-from course_lib.data.joining import may_be_code, shared_start, spaced
+from course_lib.data.prompt_boundary import may_be_code, shared_start, spaced
 from course_lib.data.report import MAYBE_CODE, Skip
 from course_lib.errors import InputError
 
 Row = Mapping[str, Any]
 Side = str | Messages
-_FLAGS = {
-    "1": True,
-    "1.0": True,
-    "1,0": True,
-    "true": True,
-    "0": False,
-    "0.0": False,
-    "0,0": False,
-    "false": False,
-    "": False,
-}
+_FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true"), True)
+_FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", ""), False)
 _SCORES = (
     ("score_chosen", "score_rejected"),
     ("chosen_score", "rejected_score"),
@@ -36,7 +27,7 @@ _VOTES = ("winner_model_a", "winner_model_b", "winner_tie")
 
 @dataclass
 class Sides:
-    """A prompt of None is still inside both sides."""
+    """`prompt` is None if it is still part of both responses."""
 
     prompt: Side | None
     chosen: Side
@@ -57,13 +48,14 @@ def _trl(row: Row) -> Sides:
         is_a_reply = isinstance(chosen, list) and len(chosen) == 1
         if isinstance(messages, list) and (is_a_reply or messages[-1]["role"] != "assistant"):
             sides.prompt = messages
-    for names in (
-        names for names in _SCORES if all(row.get(name) not in (None, "") for name in names)
-    ):
+    for names in _SCORES:
+        if any(row.get(name) in (None, "") for name in names):
+            continue
         lead = _score(row, names[0]) - _score(row, names[1])
         if lead == 0:
             raise Skip("a tie: the two scores are equal")
-        sides.noted += ["the rejected response has the higher score"] * (lead < 0)
+        if lead < 0:
+            sides.noted.append("the rejected response has the higher score")
     if "response_a" in row and str(sides.chosen).lower().rpartition("_")[2] in ("a", "b"):
         raise InputError("'chosen' names a response. It must hold the response's own text.")
     return sides
@@ -106,9 +98,8 @@ def _arena(row: Row) -> Sides:
         raise InputError("the prompt is a list of turns, but a response is not a valid JSON list.")
     prompt, first, second = (text_of("a turn", cell[0] if cell else "") for cell in turns)
     sides = Sides(user_said(prompt.strip()), *((first, second) if flags[0] else (second, first)))
-    sides.cut += ["only the first turn is used, since the conversations then differ"] * (
-        len(turns[0]) > 1
-    )
+    if len(turns[0]) > 1:
+        sides.cut.append("only the first turn is used, since the conversations then differ")
     return sides
 
 
@@ -144,12 +135,7 @@ LAYOUTS = (
     Layout("chosen and rejected, with the prompt inside", (), ("chosen", "rejected"), _trl),
 )
 FIELDS = {name for layout in LAYOUTS for name in layout.signs + layout.needs}
-FIELDS |= {
-    *context.FIELDS,
-    "messages",
-    "winner_tie",
-    *(name for names in _SCORES for name in names),
-}
+FIELDS |= {*context.FIELDS, *_VOTES, *(name for names in _SCORES for name in names)}
 
 
 def layout_of(row: Any) -> Layout:
@@ -173,7 +159,7 @@ def texts_of(
 ) -> tuple[str, str, str]:
     """The prompt and the two responses, each of which follows it as it stands."""
     prompt, chosen, rejected = sides.prompt, sides.chosen, sides.rejected
-    if not all(side.strip() if isinstance(side, str) else side for side in (chosen, rejected)):
+    if is_empty(chosen) or is_empty(rejected):
         raise Skip("a response is empty")
     if chosen == rejected:
         raise Skip("the two responses are the same")
@@ -186,9 +172,7 @@ def texts_of(
             sides.cut.append("the system message or the history cannot be put inside its texts")
         start = shared_start(chosen, rejected)
         return start, chosen[len(start) :], rejected[len(start) :]
-    if not (
-        prompt.strip() if isinstance(prompt, str) else any(m["content"].strip() for m in prompt)
-    ):
+    if all(map(is_empty, [prompt] if isinstance(prompt, str) else [m["content"] for m in prompt])):
         raise Skip("the prompt is empty")
     prompt = context.after(earlier, prompt)
     if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # the responses continue it
@@ -215,8 +199,5 @@ def _last_turns(prompt: Side | None, chosen: Messages, rejected: Messages) -> tu
     earlier = chosen[:-1]
     given = user_said(prompt) if isinstance(prompt, str) else prompt or []
     repeats_it = earlier and (isinstance(prompt, str) or earlier[: len(given)] == given)
-    return (
-        earlier if repeats_it else given + earlier,
-        chosen[-1]["content"],
-        rejected[-1]["content"],
-    )
+    whole_prompt = earlier if repeats_it else given + earlier
+    return whole_prompt, chosen[-1]["content"], rejected[-1]["content"]

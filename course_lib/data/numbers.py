@@ -16,7 +16,7 @@ _NAMES = {".": "point", ",": "comma"}
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """That of the first number which can be read only one way. None if the file does not say."""
+    """The mark of the first number that can be read only one way, or None if there is none."""
     for cell in cells:
         cell = cell.strip().translate(_SPACES)
         marks = [c for c in cell if c in ".,"]

@@ -81,9 +81,9 @@ def _preferences(path: Path, records: Records, render: Render, as_written: bool)
             report.skipped.setdefault(str(reason), []).append(number)
             continue
         except InputError as error:
-            others = f" It also has: {_some(records.ignored)}." * bool(
-                records.ignored and "is missing" in str(error)
-            )
+            others = ""
+            if records.ignored and "is missing" in str(error):
+                others += f" It also has: {_some(records.ignored)}."
             if isinstance(row, dict) and row.keys() == {"prompt"}:
                 others += " For prompts alone, use read_prompts, or --prompts."
             raise InputError(f"{path}, {records.unit} {number}: {error}{others}") from None
@@ -96,8 +96,7 @@ def _preferences(path: Path, records: Records, render: Render, as_written: bool)
     if LAYOUTS[-1].name in layouts and records.ignored:
         notify(
             f"{path}: has no column 'prompt', so each prompt is the start that its two texts "
-            "share. "
-            f"If it is in one of these columns, rename that: {_some(records.ignored)}."
+            f"share. If it is in one of these columns, rename that: {_some(records.ignored)}."
         )
     return Preferences(pairs, report)
 
@@ -105,11 +104,7 @@ def _preferences(path: Path, records: Records, render: Render, as_written: bool)
 def _from_sheet(row: Row) -> Row:
     if all(column_name(cell) == name for name, cell in row.items()):
         raise Skip("it repeats the header")
-    if any(
-        cell.strip() in NO_VALUE
-        for name, cell in row.items()
-        if name in ("prompt", "chosen", "rejected")
-    ):
+    if any(row.get(name, "").strip() in NO_VALUE for name in ("prompt", "chosen", "rejected")):
         raise Skip("a text is NaN, or a spreadsheet's error")
     # After a line break, a response's first spaces are its indentation.
     keep_indent = row.get("prompt", "").endswith(("\n", "\r"))
@@ -128,7 +123,7 @@ def _check(pair: Pair) -> None:
 
 
 def _note_repeats(pairs: list[Pair], report: Report) -> None:
-    """Both kinds are kept: under Bradley–Terry, each verdict is evidence."""
+    """Repeats and contradictions are both kept: under Bradley–Terry, each verdict is evidence."""
     seen = set()
     for prompt, chosen, rejected, row in pairs:
         if (prompt, rejected, chosen) in seen:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from course_lib.data import context
-from course_lib.data.chat import Render, as_transcript, text_or_messages
+from course_lib.data.chat import Render, as_transcript, is_empty, text_or_messages
 from course_lib.data.records import Records, open_records
 from course_lib.data.report import Report, Skip
 from course_lib.data.sheet import tidied
@@ -56,7 +56,7 @@ def _prompts(path: Path, records: Records, render: Render) -> tuple[list[str], R
 
 def _prompt_in(row: Any, render: Render) -> str:
     prompt = text_or_messages("prompt", row[_column_of(row)] if isinstance(row, dict) else row)
-    if isinstance(row, dict) and (prompt.strip() if isinstance(prompt, str) else prompt):
+    if isinstance(row, dict) and not is_empty(prompt):
         prompt = context.after(context.context_of(row), prompt)
     if isinstance(prompt, str):
         return prompt

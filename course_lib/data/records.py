@@ -83,7 +83,7 @@ def _from_text(
 
 
 def _starts_with_header(text: Text, headings: Collection[str]) -> bool:
-    """Of several columns. "text, she said" is a prompt, so commas count only among single words."""
+    """Does line 1 name several columns? Commas count only in a line that has no spaces."""
     _, line = next(_lines(text))
     cells = line.split("\t") if "\t" in line or " " in line else re.split("[,;]", line)
     return len(cells) > 1 and any(column_name(cell.strip('"')) in headings for cell in cells)
@@ -105,7 +105,7 @@ def _records(
 
 
 def _count_first(path: Path, text: Text, rows: Iterable[object]) -> None:
-    """So that too many rows are refused before any work is done on them."""
+    """Refuses too many rows before any work is done on them."""
     if text.most_lines > MAX_ROWS:
         _check_rows(path, rows)
 
@@ -173,7 +173,7 @@ def _json(path: Path, text: Text, known: Collection[str]) -> Records:
 
 
 def _has_several_values(path: Path, text: Text) -> bool:
-    """The first is checked on the way, and not kept."""
+    """The first value is parsed, which checks it, and is not kept."""
     values = JsonValues(text.pieces())
     try:
         _check_rows(path, values.items() if values.peek() == "[" else [values.value()])

@@ -38,19 +38,14 @@ class Report:
             notify(str(self))
 
     def __repr__(self) -> str:
-        lines = [
-            f"{self.source}: {_count(self.kept, self.items)} from {_count(self.rows, 'rows')}."
-        ]
-        for fate, reasons in (
-            ("skipped", self.skipped),
-            ("cut short", self.cut),
-            ("kept", self.noted),
-        ):
+        kept, total = _count(self.kept, self.items), _count(self.rows, "rows")
+        lines = [f"{self.source}: {kept} from {total}."]
+        fates = {"skipped": self.skipped, "cut short": self.cut, "kept": self.noted}
+        for fate, reasons in fates.items():
             for reason, rows in reasons.items():
-                some = ", ".join(map(str, rows[:SHOWN])) + ", …" * (len(rows) > SHOWN)
-                lines.append(
-                    f"  {len(rows):,} {fate}: {reason} ({self.unit}{'s' * (len(rows) > 1)} {some})"
-                )
+                some = ", ".join(map(str, rows[:SHOWN])) + (", …" if len(rows) > SHOWN else "")
+                unit = f"{self.unit}s" if len(rows) > 1 else self.unit
+                lines.append(f"  {len(rows):,} {fate}: {reason} ({unit} {some})")
         return "\n".join(lines)
 
 

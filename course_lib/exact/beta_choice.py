@@ -1,4 +1,4 @@
-"""Choosing β from what it would bring, since a β means nothing without the reward's scale."""
+"""Choosing β by the reward and KL that it gives, since its effect depends on the reward's scale."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ MULTIPLES = (8, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # of the reward's spread
 
 @dataclass(frozen=True)
 class Bargain:
-    """What π* at one β earns and spends, over all prompts. `warning` is as an Estimate's."""
+    """The reward and KL of π* at one β, over all prompts. `warning` is as in `Estimate`."""
 
     beta: float
     kl_to_reference: float

@@ -1,4 +1,4 @@
-"""The rewards that fit a fixed set of pairs best, with all the accidents of that sample."""
+"""The rewards that fit a fixed set of pairs best, sampling noise included."""
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ def fitted_scores(data: Comparisons, world: CountedWorld) -> tuple[Flat, float]:
 
 
 def _require_optimum(prompt: str, names: list[str], winners: Ints, losers: Ints) -> None:
-    """It exists, and is unique, if a chain of wins leads from each response to each other."""
+    """A unique optimum exists if a chain of wins leads from each response to every other."""
     wins, losses = (np.bincount(side, minlength=len(names)) for side in (winners, losers))
     for lacks, other, fate in ((losses, wins, "won"), (wins, losses, "lost")):
         for i in np.flatnonzero((lacks == 0) & (other > 0)):

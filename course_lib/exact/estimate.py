@@ -52,7 +52,7 @@ class Estimate(Measurement):
 
 
 class EstimatedTarget:
-    """What samples can tell of π*, in any world. Always computed in full precision.
+    """π*, estimated from samples, in any world. Always computed in full precision.
 
     It draws `reference_samples` for each prompt once, and `samples` for each policy it measures;
     the budget chooses those left out. It leaves torch's global generator as it was.
@@ -79,7 +79,7 @@ class EstimatedTarget:
         if reference_samples is None:
             reference_samples = budget().pick(quick=8, laptop=128, gpu=2048)
         self._world, self._samples = world, check_count("samples", samples, least=2)
-        # Streams apart from each other's, and from that of a run with the same seed.
+        # Two random streams, independent of each other and of a run that has the same seed.
         seeds = np.random.SeedSequence(check_count("seed", seed, least=0)).generate_state(2)
         first_seed, self._seed = seeds.tolist()
         count = check_count("reference_samples", reference_samples, least=2)
@@ -100,16 +100,20 @@ class EstimatedTarget:
     def measure(self, policy: Policy) -> Estimate:
         is_reference = policy is self._world.reference
         if is_reference:
-            rewards, drift, examples = self.rewards, torch.zeros_like(self.rewards), self._examples
+            rewards, log_ratio, examples = (
+                self.rewards,
+                torch.zeros_like(self.rewards),
+                self._examples,
+            )
         else:
             with (
                 explaining_memory("EstimatedTarget's samples, or the world's max_tokens"),
                 sized_by("samples"),
             ):
-                batch, rewards, drift = self._draw(policy, self._samples, self._seed)
+                batch, rewards, log_ratio = self._draw(policy, self._samples, self._seed)
             examples = self._examples_of(batch, rewards)
-        distance, error = self._distance(rewards, drift, is_reference)
-        kl, reward = sample_mean(drift), sample_mean(rewards)
+        distance, error = self._distance(rewards, log_ratio, is_reference)
+        kl, reward = sample_mean(log_ratio), sample_mean(rewards)
         return Estimate(
             kl_to_target=distance,
             kl_to_reference=kl.value.mean().item(),
@@ -131,18 +135,18 @@ class EstimatedTarget:
         share = self._log_weight.softmax(-1)
         self.reward: PerPrompt = (share * self.rewards).sum(-1)
         self.kl_to_reference: PerPrompt = torch.xlogy(share, share * share.shape[-1]).sum(-1)
-        self.warning = self._doubt()
+        self.warning = self._warning_about_log_z()
 
-    def _doubt(self) -> str:
+    def _warning_about_log_z(self) -> str:
         if self.beta == 0:
             return "at β = 0, π* allows only the best responses, so the distance is infinite."
         effective, bound = self.effective_samples, self._world.reward.upper_bound
-        mend = "Raise reference_samples, or β."
+        fix = "Raise reference_samples, or β."
         if effective.min() < FEWEST_EFFECTIVE:
             prompt = self._world.prompts[int(effective.argmin())]
             return (
                 f"log Z for {prompt!r} rests on {effective.min():.1f} effective samples, and is "
-                f"probably too low. {mend}"
+                f"probably too low. {fix}"
             )
         # Equal weights look healthy even when every sample has missed the rare, good responses.
         worth = self._log_weight.logsumexp(-1) - (-math.inf if bound is None else bound / self.beta)
@@ -150,7 +154,7 @@ class EstimatedTarget:
             prompt = self._world.prompts[int(worth.argmin())]
             return (
                 f"few samples for {prompt!r} came near the top reward, so one more that did "
-                f"could change log Z by far more than its error bar. {mend}"
+                f"could change log Z by far more than its error bar. {fix}"
             )
         return ""
 
@@ -161,10 +165,12 @@ class EstimatedTarget:
             )
         return ""
 
-    def _distance(self, rewards: PerSample, drift: PerSample, shared: bool) -> tuple[float, float]:
+    def _distance(
+        self, rewards: PerSample, log_ratio: PerSample, shared: bool
+    ) -> tuple[float, float]:
         if self.beta == 0:
             return math.inf, math.inf
-        scaled_objective, error = sample_mean(rewards / self.beta - drift)
+        scaled_objective, error = sample_mean(rewards / self.beta - log_ratio)
         if shared:  # both terms come from the same samples, so their errors partly cancel
             relative = self._log_weight.softmax(-1) * rewards.shape[-1]
             error = sample_mean(relative - self._log_weight).error
@@ -176,10 +182,10 @@ class EstimatedTarget:
         world = self._world
         with torch.no_grad(), full_precision(), seeded(seed):
             batch = policy.sample(world.prompts, count)
-            drift = (policy.logp(batch) - world.reference.logp(batch)).sum(-1)
+            log_ratio = (policy.logp(batch) - world.reference.logp(batch)).sum(-1)
             rewards = world.reward(batch).double()
         check_finite(rewards)
-        return batch, rewards, drift
+        return batch, rewards, log_ratio
 
     def _examples_of(self, batch: Batch, rewards: Tensor) -> dict[str, list[tuple[str, float]]]:
         texts = self._world.decode(batch.take(slice(EXAMPLES)))

@@ -15,7 +15,7 @@ MOST_LEVELS = 128  # distinct rewards that are evaluated; the others are interpo
 
 
 class ExpectedAdvantage:
-    """For one prompt. Sampled groups reuse their random numbers, so that iterating settles."""
+    """For one prompt. Sampled groups reuse their random numbers, so that the solver converges."""
 
     def __init__(self, rewards: Floats, group: int, divide_by_std: bool, seed: int) -> None:
         self._levels, self._level_of = np.unique(rewards, return_inverse=True)
@@ -50,7 +50,7 @@ class ExpectedAdvantage:
         return rest.mean(0), rest.var(0), np.full(rest.shape[1], 1 / rest.shape[1])
 
 
-@lru_cache(maxsize=1)  # every prompt uses the same
+@lru_cache(maxsize=1)  # every prompt uses the same numbers
 def _latin_hypercube(members: int, seed: int) -> Floats:
     """Numbers from 0 to 1 for many groups, in which each member covers that range evenly."""
     random = np.random.default_rng(seed)

@@ -1,7 +1,7 @@
 """Where a route will settle, worked out before it trains.
 
 This is the end point of a policy that can be any distribution, given unlimited steps that shrink
-to nothing. A real run also carries the noise and the unfinished business of its last steps.
+to nothing. A real run also carries the noise of its last steps, and may not have converged.
 """
 
 from dataclasses import dataclass

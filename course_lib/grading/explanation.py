@@ -65,7 +65,7 @@ class Evidence:
     """An attempt, ready to be compared with many guesses.
 
     A case is ordinary unless it is there to provoke overflow or rounding. Two spellings of one
-    mistake may part on those, so only the ordinary cases can rule a guess out.
+    mistake may differ on those, so only the ordinary cases can rule a guess out.
     """
 
     def __init__(self, attempt: Attempt) -> None:

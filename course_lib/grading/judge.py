@@ -2,8 +2,8 @@
 
 from course_lib.grading import wording
 from course_lib.grading.attempt import Attempt
+from course_lib.grading.diagnosis import recognise
 from course_lib.grading.exercise import BrokenRuleError, Exercise, Function, Result
-from course_lib.grading.recognise import recognise
 
 
 def judge(exercise: Exercise, function: Function) -> Result:

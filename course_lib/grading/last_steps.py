@@ -13,7 +13,7 @@ Pair = tuple[Outcome, Outcome]  # what an answer gave, and what was expected
 
 @dataclass(frozen=True)
 class LastStep:
-    """`allowed_for` makes the two outcomes of a pair agree, if this slip is all that parts them.
+    """`allowed_for` makes the two outcomes of a pair agree, if they differ only by this slip.
 
     It `combines` with known mistakes, unless that would explain too many unrelated bugs.
     """

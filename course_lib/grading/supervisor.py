@@ -100,7 +100,7 @@ class _Grading:
             self._settle(notebook["name"], "error", message)
 
     def _supervise(self, worker: psutil.Popen, log: BinaryIO) -> str:
-        """Why it ended, in case that was too early."""
+        """Runs one worker, and returns why it ended, for the case that it ended too early."""
         limits, family = self._limits, {worker}
         self._step, since, last = "", time.monotonic(), time.monotonic()
         try:

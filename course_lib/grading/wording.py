@@ -47,7 +47,7 @@ def difference(exercise: Exercise, case: Inputs, got: Outcome, right: Outcome) -
 
 
 def listed(mistakes: Sequence[tuple[str, str]]) -> str:
-    """From each one's name, and why it is wrong."""
+    """Describes several mistakes, given each one's name and why it is wrong."""
     if len(mistakes) == 1:
         return mistakes[0][1]
     each = (f"({number}) {name}: {why}" for number, (name, why) in enumerate(mistakes, start=1))

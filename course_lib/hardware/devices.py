@@ -49,7 +49,7 @@ def survey(device: torch.device) -> Survey:
 
 
 def gpus() -> list[torch.device]:
-    """Those that PyTorch reports, whether or not they work: CUDA's, and then Apple's."""
+    """The GPUs that PyTorch reports, whether or not they work: CUDA's, and then Apple's."""
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
     found = [torch.device("cuda", index) for index in range(cards)]
     return [*found, torch.device("mps")] if torch.backends.mps.is_available() else found
@@ -122,7 +122,7 @@ _notify_once = functools.cache(notify)
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. float16 is no substitute: it would need its gradients rescaled.
+    """Does the hardware compute in bfloat16? float16 would need its gradients rescaled.
 
     Never on a Mac, where PyTorch accepts it also on chips that only emulate it.
     """

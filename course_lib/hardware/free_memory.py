@@ -39,7 +39,7 @@ def require_room(device: torch.device, size: float) -> None:
 def while_there_is_room(chunks: Iterable[Chunk], device: torch.device) -> Iterator[Chunk]:
     """Each chunk, if there is room for twice the most that an earlier one kept.
 
-    Once for itself, and once for what it and the backward pass need only for a moment.
+    Half is for what the chunk keeps, and half for its temporaries and the backward pass's.
     """
     process, most = psutil.Process(), 0
     for chunk in chunks:

@@ -1,4 +1,4 @@
-"""What IPython holds on to: nothing that the reader has let go of, and any interrupted work.
+"""Makes IPython free what the reader has deleted, and keep work that was interrupted.
 
 Left alone, it remembers each cell's last value, and every variable on the way to the last error.
 """

@@ -100,7 +100,7 @@ class OutOfMemory(TrainingError):
 def explaining_memory(settings: str) -> Iterator[None]:
     """Turn a failed allocation into a message that names the `settings` to lower.
 
-    Where these nest, the outermost speaks, since its settings are those that the user gave.
+    Where these nest, the outermost message wins, since its settings are those that the user gave.
     """
     try:
         yield

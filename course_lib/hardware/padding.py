@@ -24,6 +24,6 @@ def rounded_up(size: int, device: torch.device) -> int:
 
 
 def padded(indices: Tensor, device: torch.device) -> Tensor:
-    """With the last one repeated, up to a round length."""
+    """Repeats the last item until the length is a round number."""
     extra = rounded_up(len(indices), device) - len(indices)
     return torch.cat([indices, indices[-1:].expand(extra)]) if extra else indices

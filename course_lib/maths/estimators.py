@@ -1,4 +1,7 @@
-"""One-sample estimates of KL(π ‖ π_ref), from ℓ = log π(y) − log π_ref(y) with y drawn from π."""
+"""One-sample estimates of KL(π ‖ π_ref), from ℓ = log π(y) − log π_ref(y) with y drawn from π.
+
+The argument `drift` is ℓ, the log-ratio.
+"""
 
 import math
 from collections.abc import Callable
@@ -49,7 +52,7 @@ def estimator_moments(
 
 
 def kl_term(estimator: Estimator, use: Use, logp: Tensor, ref_logp: Tensor) -> Tensor:
-    """The loss whose gradient a trainer gets from a sample, when it uses the estimator so.
+    """The loss whose gradient a trainer gets from a sample, for each way of using the estimator.
 
     reward         k ∇log π: k is a fixed weight, like any reward
     loss           ∇k

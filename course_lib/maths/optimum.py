@@ -43,8 +43,8 @@ def over_beta(value: torch.Tensor, beta: float) -> torch.Tensor:
     return value / beta if beta > 0 else torch.where(value == 0, value, value * math.inf)
 
 
-def _times_beta(drift: Summed, beta: float) -> Summed:
-    """β · drift, taking 0 · ∞ as 0."""
+def _times_beta(nats: Summed, beta: float) -> Summed:
+    """β · KL, taking 0 · ∞ as 0."""
     if beta == 0:
-        return torch.zeros_like(drift)
-    return beta * drift if beta < math.inf else torch.where(drift > 0, math.inf, 0.0)
+        return torch.zeros_like(nats)
+    return beta * nats if beta < math.inf else torch.where(nats > 0, math.inf, 0.0)

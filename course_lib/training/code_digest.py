@@ -1,7 +1,7 @@
 """A digest of what a user's code does: its instructions, and the values that it reads.
 
 Names of files, line numbers and comments do not count, so the same cell in a new kernel gives the
-same digest. A library's code is known by its name, so that an upgrade locks no save out.
+same digest. A library's code is known by its name, so that a save survives an upgrade.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ def digest(value: Any) -> str:
 
 
 def is_users(item: Any) -> bool:
-    """Of a function or a class: was it written by the user, and not installed?"""
+    """Was this function or class written by the user, and not installed?"""
     module = getattr(item, "__module__", None) or ""
     package = module.partition(".")[0]
     if package == "course_lib" or package in sys.stdlib_module_names:
@@ -45,7 +45,7 @@ def is_users(item: Any) -> bool:
 
 
 def methods_of(kind: type) -> dict[str, Any]:
-    """Those that the user wrote, over the class and its bases."""
+    """The methods that the user wrote, in the class and its bases."""
     written = (base for base in reversed(kind.__mro__) if is_users(base))
     found = {name: value for base in written for name, value in vars(base).items()}
     return {
@@ -95,7 +95,7 @@ def _inside(value: Any) -> list[Any]:
         return [value.chosen, value.rejected]
     if isinstance(value, Batch):
         return [value.prompts, value.tokens, value.mask]
-    if isinstance(value, Reward):  # a learned one is rounded otherwise on each machine
+    if isinstance(value, Reward):  # a learned one is rounded differently on each machine
         return [] if isinstance(value, LearnedReward) else [value.score]
     if isinstance(value, type):
         return [methods_of(value)] if is_users(value) else [value.__name__]
@@ -110,7 +110,7 @@ def _inside(value: Any) -> list[Any]:
 
 
 def _values_read(function: FunctionType) -> dict[str, Any]:
-    """Its globals and its closure, but for a count, a log or a cache that it keeps itself."""
+    """A function's globals and closure, except a counter, log or cache that it updates itself."""
     steps = list(_instructions(function.__code__))
     loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     values = {name: function.__globals__[name] for name in loaded & function.__globals__.keys()}
@@ -121,7 +121,7 @@ def _values_read(function: FunctionType) -> dict[str, Any]:
 
 
 def attributes_read(item: object) -> dict[str, Any]:
-    """Likewise, of an object whose methods the user may have written."""
+    """An object's attributes, except those that the user's own methods update."""
     methods = (m for m in methods_of(type(item)).values() if isinstance(m, FunctionType))
     steps = [step for method in methods for step in _instructions(method.__code__)]
     return _without_own_state(getattr(item, "__dict__", {}), steps, ("STORE_ATTR",))

@@ -20,7 +20,7 @@ def likely_cause(latest: Mapping[str, Tensor], loss: Tensor) -> str:
             return "the batch holds a response of probability 0, whose log-probability is −∞."
     if loss.isfinite():
         return (
-            "the loss is finite but its slope is not. Look for a square root or a log of 0, or "
+            "the loss is finite but its gradient is not. Look for a square root or a log of 0, or "
             "an overflow that a later clamp or `where` hides."
         )
     return (

@@ -1,7 +1,7 @@
 """What tells one run from another with the same settings: its world, its data and its code.
 
 Each fingerprint has the name that a refusal will use. It is a digest where the thing is exact, and
-a tensor where another machine may round it otherwise.
+a tensor where another machine may round it differently.
 """
 
 import inspect
@@ -25,9 +25,7 @@ PYTHON = "{}.{}".format(*sys.version_info)
 
 
 @torch.no_grad()
-def fingerprints_of(
-    route: Route, world: World, yardstick: Target | EstimatedTarget
-) -> Fingerprints:
+def fingerprints_of(route: Route, world: World, target: Target | EstimatedTarget) -> Fingerprints:
     """`route` has not been prepared."""
     data: dict[str, str | Tensor] = {}
     code = {"the route's code": digest([methods_of(type(route)), vars(route).get("step")])}
@@ -47,7 +45,7 @@ def fingerprints_of(
             code["the reward function"] = digest(world.reward)
         data["the reward's upper_bound"] = _bound(world)
         data["measured_against"] = (
-            yardstick.logp if isinstance(yardstick, Target) else digest(yardstick.beta)
+            target.logp if isinstance(target, Target) else digest(target.beta)
         )
         arguments = inspect.signature(type(route)).parameters
         for name, value in attributes_read(route).items():
@@ -57,14 +55,14 @@ def fingerprints_of(
             elif isinstance(value, Batch | Comparisons):
                 data[label] = digest(value)
             elif name in arguments and value is arguments[name].default:
-                data[label] = "the default"  # which a later release may write otherwise
+                data[label] = "the default"  # which a later release may write differently
             elif not isinstance(value, Enumeration):
                 code[label] = digest(value)
     return {"python": PYTHON, "data": data, "code": code}
 
 
 def differences(saved: Fingerprints, mine: Fingerprints, tolerance: float) -> Iterator[str]:
-    """Over the saved names, so that a setting added to a route later locks no file out."""
+    """Only the saved names count, so that an old save still loads after a route gains a setting."""
     parts = ("data", "code") if saved["python"] == mine["python"] else ("data",)
     if "code" not in parts:
         notify(

@@ -1,4 +1,4 @@
-"""What a route spends, counted at the door so that no route has to keep count."""
+"""Counts a route's samples and reward calls, by wrapping its policy and its reward."""
 
 from collections.abc import Sequence
 

@@ -42,7 +42,7 @@ def _checked(prompts: Sequence[str], world: World) -> list[str]:
 
 
 def _all_finite(gradients: Sequence[Tensor]) -> bool:
-    """With one wait for each device, and not one for each weight."""
+    """Summed first, so that it waits once for each device and not once for each weight."""
     totals: dict[torch.device, Tensor] = {}
     for gradient in gradients:
         total, so_far = gradient.sum(), totals.get(gradient.device)

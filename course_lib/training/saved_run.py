@@ -24,7 +24,7 @@ _PARTS = ("settings", "step", "tensors", "route", "random_state", "spent", "hist
 
 
 def route_settings(route: Route) -> dict[str, Any]:
-    """Of a route that has not been prepared. Its fingerprints have the rest."""
+    """The plain arguments of a route that has not been prepared. Fingerprints cover the others."""
     arguments, settings = inspect.signature(type(route)).parameters, {}
     for name, value in vars(route).items():
         if name in arguments and type(value) in _PLAIN:
@@ -94,7 +94,7 @@ def read_run(path: Path, settings: Mapping[str, Any], fingerprints: Fingerprints
         raise InputError(f"{path}: has format {version}. Update the course, which reads {FORMAT}.")
     if kind != KIND or any(part not in saved for part in _PARTS):
         raise InputError(f"{path}: is not a saved run, or is damaged.")
-    # Over the saved names, so that a setting added to a route later does not lock a file out.
+    # Only the saved names count, so that an old save still loads after a route gains a setting.
     for name, theirs in saved["settings"].items():
         if not _same(name, settings.get(name), theirs):
             raise InputError(

@@ -102,7 +102,8 @@ class Folder:
             if not (merged := merge(notebook, content, known, current)):
                 return
             result, notes = merged
-            self.changes.to_review += [name] * bool(notes)
+            if notes:
+                self.changes.to_review.append(name)
         elif not is_news:
             return
         elif not name.endswith(".ipynb") and (lines := merge_lines(name, mine)) is not None:
@@ -115,7 +116,7 @@ class Folder:
             self._write(name, result, content)
 
     def _is_the_courses(self, name: str, mine: bytes) -> bool:
-        """And not a notebook of the learner's own, at a path that the course has now taken."""
+        """False for a learner's own notebook, at a path that the course has now taken."""
         known = self.record.versions[name].values()
         marks = {mark for cells in known for cell in cells for mark in cell}
         return any(not marks.isdisjoint(cell) for cell in outline(mine))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from course_lib.errors import CourseError, InputError
 
-LOCK_SECONDS = 3.0  # a git that is at work lets go sooner
+LOCK_SECONDS = 3.0  # a running git releases its lock sooner than this
 _ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 Variables = dict[str, str] | None
@@ -50,7 +50,7 @@ class Git:
         return os.fsdecode(self.raw(*words, feed=feed, env=env)).strip()
 
     def ask(self, *words: str) -> str:
-        """Or "", where git answers no by failing."""
+        """Like `run`, but returns "" if git fails, which is how some of its commands say no."""
         with contextlib.suppress(GitError):
             return self.run(*words)
         return ""

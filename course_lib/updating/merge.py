@@ -70,7 +70,7 @@ def merge(
 
 
 def _likeness(mine: Notebook, version: Outline) -> int:
-    """The version is looked for because an old tab in JupyterLab may have saved over an update."""
+    """How well a version fits. An old JupyterLab tab may have saved an earlier one over ours."""
     ids, digests = {cell["id"] for cell in mine["cells"]}, Counter(map(cell_digest, mine["cells"]))
     score = 0
     for id_, cell in version:  # one for a cell that is there, none if edited, less one if absent
@@ -162,7 +162,7 @@ def _cells(
         if mine and place.is_work:
             answered |= names.defined(mine) & answers
             if new and is_news and not names.functions(new) & answered:
-                yield from (new, _note(BOTH_CHANGED), mine)  # theirs runs last, and so holds
+                yield from (new, _note(BOTH_CHANGED), mine)  # the learner's runs last, so it wins
                 continue
             yield mine
         # A cell that the learner changed or deleted comes back only if the course changed it too.

@@ -59,7 +59,7 @@ class Environment:
         places = ("Lib/site-packages", "lib/python*/site-packages")
         return [path for place in places for path in self.folder.glob(f"{place}/{pattern}")]
 
-    def mend_path_file(self) -> None:
+    def fix_path_file(self) -> None:
         """Spell the course's folder in ASCII, in the file that puts it on Python's path.
 
         pip writes that in UTF-8, which Python 3.11 reads in Windows' code page. With an accent in

@@ -57,7 +57,7 @@ def install(environment: Environment, arguments: list[str]) -> None:
             pip.kill()  # or it might go on writing, into a .venv that has been put back
             pip.wait()
             raise
-    environment.mend_path_file()
+    environment.fix_path_file()
     if not pip.returncode:
         environment.unfinished.unlink(missing_ok=True)
     elif "no space left" in log or "not enough space on the disk" in log:
@@ -65,7 +65,7 @@ def install(environment: Environment, arguments: list[str]) -> None:
     elif "winerror 206" in log:
         raise SetupError(f"A path is longer than Windows allows: see above.\n{SHORTEN_OR_ENABLE}")
     elif environment.unfinished.exists():
-        raise SetupError("pip failed while writing the packages. Mend what it reports above first.")
+        raise SetupError("pip failed while writing the packages. Fix what it reports above first.")
     elif any(sign in log for sign in NETWORK_TROUBLE):
         raise Unavailable(
             "Could not download the packages. Check the network connection (behind a proxy,\n"

@@ -14,7 +14,7 @@ def is_ready(environment: Environment, extras: str) -> bool:
 
 
 def set_up(environment: Environment, extras: str) -> None:
-    environment.mend_path_file()
+    environment.fix_path_file()
     if is_ready(environment, extras):
         return
     with environment.only_installer():
@@ -27,7 +27,7 @@ def change_torch(environment: Environment, kind: str) -> None:
     """To that kind. With none, choose again as a first start would."""
     if kind and kind not in torch_build.builds():
         raise SetupError(f"PyTorch has no {kind.upper()} build for this system.")
-    environment.mend_path_file()
+    environment.fix_path_file()
     with environment.only_installer():
         environment.restore_previous()
         present = torch_build.installed_kind(environment)

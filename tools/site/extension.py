@@ -19,7 +19,7 @@ SPACING = {
 }
 
 
-def mend_links(app: Any, doctree: Any) -> None:
+def fix_links(app: Any, doctree: Any) -> None:
     for reference in doctree.findall(nodes.reference):
         if "refuri" in reference:
             reference["refuri"] = on_the_site(reference["refuri"], app.env.docname)
@@ -44,5 +44,5 @@ def typeset(translator: Any, node: Any) -> None:
 
 
 def setup(app: Any) -> None:
-    app.connect("doctree-read", mend_links)
+    app.connect("doctree-read", fix_links)
     app.add_html_math_renderer("mathml", (typeset, None), (typeset, None))

@@ -55,11 +55,11 @@ k3_slope = Exercise(
 )
 
 
-def plain_k3(drift: Tensor) -> Tensor:
-    return (-drift).exp() - 1 + drift
+def plain_k3(log_ratio: Tensor) -> Tensor:
+    return (-log_ratio).exp() - 1 + log_ratio
 
 
-def drifting() -> Iterator[Inputs]:
+def log_ratio_cases() -> Iterator[Inputs]:
     for logp, ref_logp in [(-1, -2), (-2, -1), (-1, -1), (-4.5, -1), (-1, -9), (-1, -14)]:
         yield {"logp": floats([logp]), "ref_logp": floats([ref_logp]), "cap": 10.0}
     for logp, ref_logp, cap in [(-1, -17, 20.0), (-4.5, -1, 50.0), (-4, -1, 1.0), (0, -95, 100.0)]:
@@ -111,7 +111,7 @@ slip = slips_of(capped)
 capped_k3 = Exercise(
     "capped_k3",
     solution=lambda logp, ref_logp, cap: k3(logp - ref_logp, cap),
-    cases=drifting,
+    cases=log_ratio_cases,
     gradient=["logp"],
     plug=as_loss(with_k3_penalty),
     hints=[

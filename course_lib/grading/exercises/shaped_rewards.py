@@ -145,7 +145,7 @@ spread_loss = Exercise(
         ),
         slip(
             "mean-not-removed",
-            "This pulls the shaped reward to 0, but at π* it is β log Z.",
+            "This drives the shaped reward to 0, but at π* it is β log Z.",
             centre=torch.zeros_like,
         ),
         slip(

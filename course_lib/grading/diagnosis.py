@@ -35,7 +35,7 @@ def recognise(attempt: Attempt) -> Diagnosis | None:
 
 
 def _best_explanations(attempt: Attempt) -> list[Explanation]:
-    """The simplest that also hold on inputs that played no part in choosing them."""
+    """The simplest explanations that also hold on inputs that played no part in choosing them."""
     evidence = Evidence(attempt)
     fresh = cache(partial(_on_fresh_inputs, attempt))
     found: list[Explanation] = []
@@ -64,7 +64,7 @@ def _ignores_its_inputs(attempt: Attempt, fresh: Attempt) -> bool:
 
 
 def _cost(explanation: Explanation) -> tuple[int, ...]:
-    """Of two that are as long, the one that says more about the cause is better."""
+    """Of two equally long explanations, the one that says more about the cause costs less."""
     is_general = explanation.guess.last_step is not None
     return explanation.unexplained, len(explanation.parts), len(explanation.numerical), is_general
 

@@ -5,16 +5,15 @@ import re
 
 from course_lib.data.report import Skip
 
-_UNSPACED = (
-    "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"  # scripts with no spaces between words
-)
+# Scripts with no spaces between words.
+_UNSPACED = "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 _IN_A_WORD = re.compile(rf"[^\W{_UNSPACED}]|['’\u0300-\u036f]")
 _NEEDS_NO_SPACE = re.compile(rf"[\s,;:!?)\]{_UNSPACED}]|\.(?!\w)|['’](s|t|d|m|ll|re|ve)\b")
 _ASSISTANT = re.compile(r"\n\nAssistant:")
 
 
 def may_be_code(prompt: str, response: str) -> bool:
-    """Such as `return x.` and `real`, which no rule can tell from a sentence and its answer."""
+    """True for `return x.` and `real`: no rule can tell those from a sentence and its answer."""
     ends_open = re.search(r"[.(\[{_=/\\-]$", prompt[-1:]) is not None
     return ends_open and spaced(prompt, response) != response and not response[:1].isupper()
 
@@ -31,7 +30,7 @@ def shared_start(chosen: str, rejected: str) -> str:
     if turns := list(_ASSISTANT.finditer(shared)):
         return shared[: turns[-1].end()]
     end = len(shared)
-    # A side that is all shared gives up its last word, so that it has something to say.
+    # A side that is all shared gives up its last word, so that its response is not empty.
     if any(not text[end:].strip() for text in (chosen, rejected)):
         end = len(shared.rstrip()) - 1
     while (
