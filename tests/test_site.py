@@ -16,7 +16,7 @@ from course_lib.cli.colab_source import Source
 from course_lib.errors import InputError
 from tests.conftest import ROOT, skip_outside_ci
 from tests.test_browser import drawn_bars
-from tools import recording
+from tools import recording, refresh
 from tools.lab import NO_BROWSER, chromium, find_browser
 from tools.site.building import build
 
@@ -235,3 +235,12 @@ def test_a_broken_link_or_formula_stops_the_build(tmp_path, flaw):
     with pytest.raises(InputError):
         build(tmp_path, tmp_path / "site")
     assert "<math" in (tmp_path / "site/index.html").read_text("utf-8")
+
+
+def test_refreshing_records_a_widget_that_has_no_name_and_numbers_the_cells_from_one(tmp_path):
+    code = "from course_lib import views, worlds\nviews.beta_slider(worlds.toy_world())"
+    path = tmp_path / "one.ipynb"
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)]), path)
+    notebook, recordings = refresh.execute(path)
+    assert [cell.execution_count for cell in notebook.cells] == [1]
+    assert [found["kind"] for found in recordings.values()] == ["grid"]

@@ -125,6 +125,13 @@ def test_a_notebooks_own_check_and_outputs_count_for_nothing(capsys, tmp_path):
     assert grade(capsys, path)[1][0]["status"] == "fail"
 
 
+def test_a_notebooks_checks_hints_and_training_are_skipped_in_grading(capsys, tmp_path):
+    path = shutil.copy(ROOT / "solutions" / FIRST, tmp_path)
+    calls = "from course_lib.grading import *\nskipped = check(0), hint(0), train_with(0)"
+    answer(path, f"{calls}\ndef chance_right(p, b): return skipped and p")
+    assert grade(capsys, path)[1][0]["status"] == "fail"  # an "error", had any call raised
+
+
 def test_a_folder_of_submissions_however_they_were_handed_in(capsys, tmp_path):
     for folder in ("ada/exercises", "empty", ".ipynb_checkpoints"):
         (tmp_path / folder).mkdir(parents=True)

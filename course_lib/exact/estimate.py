@@ -100,11 +100,8 @@ class EstimatedTarget:
     def measure(self, policy: Policy) -> Estimate:
         is_reference = policy is self._world.reference
         if is_reference:
-            rewards, log_ratio, examples = (
-                self.rewards,
-                torch.zeros_like(self.rewards),
-                self._examples,
-            )
+            rewards, examples = self.rewards, self._examples
+            log_ratio = torch.zeros_like(rewards)
         else:
             with (
                 explaining_memory("EstimatedTarget's samples, or the world's max_tokens"),

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, Symptom, slips_of
 from course_lib.grading.exercises.inputs import Draw, draws, floats, picked, real
-from course_lib.grading.exercises.slips import FLOOR_IN_LOG, inverted, log_total, same, unmasked
+from course_lib.grading.exercises.slips import (
+    FLOOR_IN_LOG,
+    inverted,
+    log_total,
+    mean_slips,
+    same,
+    softmax_slips,
+    unmasked,
+)
 from course_lib.grading.symptoms import BLOWS_UP, FLOORED, always, blows_up, is_a_number, is_extreme
 
 prefix_count = Exercise(
@@ -138,16 +146,7 @@ sequence_logp = Exercise(
             "This sums over the prompt and the padding, and leaves the response out.",
             masked=inverted,
         ),
-        slip(
-            "mean-not-sum",
-            "That is the mean over tokens. Probabilities multiply, so their logs add.",
-            combined=lambda x, mask: x.sum(-1) / mask.sum(-1),
-        ),
-        slip(
-            "mean-not-sum",
-            "That is the mean over the positions. Probabilities multiply, so their logs add.",
-            combined=lambda x, mask: x.mean(-1),
-        ),
+        *mean_slips(slip),
         slip(
             "not-summed",
             "These are the tokens' log-probabilities. Add them up along each row.",
@@ -253,20 +252,8 @@ grammar_logp = Exercise(
                 (logits - ~allowed * torch.inf).log_softmax(-1), tokens
             ),
         ),
-        slip(
-            "probability-not-log",
-            "These are probabilities, and their logs are wanted.",
-            normalised=lambda z: z.softmax(-1),
-        ),
-        slip(
-            "logits-not-normalised",
-            "These are the raw logits. They need a log-softmax over the allowed words.",
-            normalised=same,
-        ),
-        slip(
-            "wrong-axis",
-            "The softmax runs across the rows. It should run along the vocabulary.",
-            normalised=lambda z: z.log_softmax(0),
+        *softmax_slips(
+            slip, "These are the raw logits. They need a log-softmax over the allowed words."
         ),
         slip(
             "normaliser-detached",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from course_lib.grading.exercise import Exercise, Function, Inputs, Mistake, slips_of
 from course_lib.grading.exercises.estimates import effective_samples, estimated_distance
 from course_lib.grading.exercises.inputs import Draw, draws, floats, picked
-from course_lib.grading.exercises.slips import log_total, same, total, unmasked
+from course_lib.grading.exercises.slips import log_total, same, softmax_slips, total, unmasked
 
 
 def padded_rows() -> Iterator[Inputs]:
@@ -333,20 +333,8 @@ sampler_logp = Exercise(
                 z, y, temperature, k, kept=lambda z, k: z / temperature >= kth_largest(z, k)
             ),
         ),
-        slip(
-            "probability-not-log",
-            "These are probabilities, and their logs are wanted.",
-            normalised=lambda z: z.softmax(-1),
-        ),
-        slip(
-            "logits-not-normalised",
-            "These are the scaled logits. They need a log-softmax over the top k.",
-            normalised=same,
-        ),
-        slip(
-            "wrong-axis",
-            "The softmax runs across the rows. It should run along the vocabulary.",
-            normalised=lambda z: z.log_softmax(0),
+        *softmax_slips(
+            slip, "These are the scaled logits. They need a log-softmax over the top k."
         ),
         slip(
             "normaliser-detached",
@@ -394,21 +382,7 @@ steady_logp = Exercise(
             "answer each time, so the ratio is not 1 even before the first update.",
             training=True,
         ),
-        slip(
-            "probability-not-log",
-            "These are probabilities, and their logs are wanted.",
-            normalised=lambda z: z.softmax(-1),
-        ),
-        slip(
-            "logits-not-normalised",
-            "These are the raw logits. They need a log-softmax.",
-            normalised=same,
-        ),
-        slip(
-            "wrong-axis",
-            "The softmax runs across the rows. It should run along the vocabulary.",
-            normalised=lambda z: z.log_softmax(0),
-        ),
+        *softmax_slips(slip, "These are the raw logits. They need a log-softmax."),
     ],
 )
 

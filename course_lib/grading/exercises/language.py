@@ -14,6 +14,7 @@ from course_lib.grading.exercises.slips import (
     FLOOR_IN_LOG,
     log_total,
     masking_slips,
+    mean_slips,
     overflows,
     same,
 )
@@ -223,16 +224,7 @@ response_logp = Exercise(
             lambda logp, mask: (logp * mask).sum(-1),
             Symptom(lambda case: not is_finite(case), always(blows_up)),
         ),
-        slip(
-            "mean-not-sum",
-            "That is the mean over tokens. Probabilities multiply, so their logs add.",
-            combined=lambda x, mask: x.sum(-1) / mask.sum(-1),
-        ),
-        slip(
-            "mean-not-sum",
-            "That is the mean over the columns. Probabilities multiply, so their logs add.",
-            combined=lambda x, mask: x.mean(-1),
-        ),
+        *mean_slips(slip),
         slip(
             "summed-over-group",
             "The sum runs across the responses of a group. It should run along the last axis.",

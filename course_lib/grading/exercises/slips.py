@@ -47,6 +47,26 @@ def masking_slips(slip: Slip, why: str = "The padding is in the sum.") -> list[M
     ]
 
 
+def softmax_slips(slip: Slip, why_not_normalised: str) -> list[Mistake]:
+    """For a formula with the step `normalised(logits)`."""
+    no_log = "These are probabilities, and their logs are wanted."
+    axis = "The softmax runs across the rows. It should run along the vocabulary."
+    return [
+        slip("probability-not-log", no_log, normalised=lambda z: z.softmax(-1)),
+        slip("logits-not-normalised", why_not_normalised, normalised=same),
+        slip("wrong-axis", axis, normalised=lambda z: z.log_softmax(0)),
+    ]
+
+
+def mean_slips(slip: Slip) -> list[Mistake]:
+    """For a formula with the step `combined(logp, mask)`."""
+    why = "That is the mean over {}. Probabilities multiply, so their logs add.".format
+    return [
+        slip("mean-not-sum", why("tokens"), combined=lambda x, mask: x.sum(-1) / mask.sum(-1)),
+        slip("mean-not-sum", why("the positions"), combined=lambda x, mask: x.mean(-1)),
+    ]
+
+
 def beta_slips(slip: Slip) -> list[Mistake]:
     """For a formula with the step `exponent(reward, beta)`."""
     return [
