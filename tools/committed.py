@@ -1,6 +1,6 @@
 """CI's check of what is committed: `python -m tools.committed`.
 
-It is apart from the tests because a learner's copy rightly fails it: they answer the exercises
+It is not among the tests, because a learner's copy rightly fails it: they answer the exercises
 and save the notebooks that they have run.
 """
 

@@ -31,7 +31,7 @@ def recordings_path(notebook: Path) -> Path:
 
 
 def read_recordings(notebook: Path) -> dict[str, Recording]:
-    """By the id of the cell that shows the widget."""
+    """The keys are the ids of the cells that show the widgets."""
     path = recordings_path(notebook)
     return json.loads(gzip.decompress(path.read_bytes())) if path.exists() else {}
 

@@ -47,7 +47,7 @@ def table_figures(path: Path) -> dict[str, list[float]]:
 
 
 def write(root: Path, folder: Path) -> None:
-    """With `results.json`, which holds what the release itself made of each file."""
+    """Also writes `results.json`, which holds what the release itself made of each file."""
     ends = {}
     for name in ROUTES:
         run = new_run(name)

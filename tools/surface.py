@@ -41,7 +41,7 @@ Parameters = list[list[Any]]  # each a name, a kind, and its default if it has o
 
 
 def describe(root: Path) -> dict[str, Any]:
-    """Of the library that is imported, whose checkout is `root`."""
+    """The surface of the library that is imported, whose checkout is `root`."""
     return {"names": dict(_names(root)), "flags": dict(_flags()), "keys": dict(_keys())}
 
 
@@ -93,7 +93,7 @@ def _names(root: Path) -> Iterator[tuple[str, Parameters | None]]:
 
 
 def _examples() -> dict[type, object]:
-    """For the attributes that only an instance has."""
+    """Instances of public classes, for the attributes that only an instance has."""
     world, scope = toy_world(), dict[str, Any]()
     exec(LOSS, scope)
     run, estimated = Run(RLOO(), world), EstimatedTarget(world, 1, samples=2, reference_samples=2)

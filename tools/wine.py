@@ -139,7 +139,7 @@ def fetch_wheels(folder: Path) -> None:
 
 
 def supply_random_numbers(system: Path) -> None:
-    """Wheels built with Rust import ProcessPrng, which Wine 8 lacks. Forward it to its like."""
+    """Wheels built with Rust import ProcessPrng, which Wine 8 lacks. Forward it to a stand-in."""
     library = system / "bcryptprimitives.dll"
     if not library.exists():
         exports = library.with_suffix(".def")

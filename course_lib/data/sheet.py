@@ -99,6 +99,6 @@ class Sheet:
 
 
 def _header_in(line: str, delimiter: str) -> list[str]:
-    """Each line is read alone, since a title may hold a quote."""
+    """The column names in a line. Each line is read alone, since a title may hold a quote."""
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [column_name(cell) for cell in cells]

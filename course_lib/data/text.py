@@ -41,8 +41,8 @@ class Text:
             raise InputError(f"{path}: is not {encoding or 'UTF-8'}. To read it, {_FIX}")
         if encoding is None and any("\0" in piece for piece in self.pieces()):
             raise InputError(
-                f"{path}: is not text, or is UTF-16 that is damaged or has no byte order mark. "
-                f"To read it, {_FIX}"
+                f"{path}: holds a NUL character. If it is UTF-16 that is damaged or has no byte "
+                f"order mark, {_FIX}"
             )
         if used not in (encoding, "utf-8", detector.sniffed_encoding):
             words = (word for piece in self.pieces() for word in piece.split())

@@ -51,7 +51,9 @@ def listed(mistakes: Sequence[tuple[str, str]]) -> str:
     if len(mistakes) == 1:
         return mistakes[0][1]
     each = (f"({number}) {name}: {why}" for number, (name, why) in enumerate(mistakes, start=1))
-    return f"There are {len(mistakes)} mistakes, each told as if it were alone. {' '.join(each)}"
+    return (
+        f"There are {len(mistakes)} mistakes, each described as if it were alone. {' '.join(each)}"
+    )
 
 
 def is_unwritten(error: BaseException | None) -> bool:

@@ -24,7 +24,7 @@ def set_up(environment: Environment, extras: str) -> None:
 
 
 def change_torch(environment: Environment, kind: str) -> None:
-    """To that kind. With none, choose again as a first start would."""
+    """Changes PyTorch to that kind. With none, choose again as a first start would."""
     if kind and kind not in torch_build.builds():
         raise SetupError(f"PyTorch has no {kind.upper()} build for this system.")
     environment.fix_path_file()
@@ -36,7 +36,7 @@ def change_torch(environment: Environment, kind: str) -> None:
 
 
 def _expected_kind(environment: Environment) -> str:
-    """Or "", if only pip can tell."""
+    """The kind of PyTorch that will be installed, or "" if only pip can tell."""
     if not environment.has_pip() or pip.index_settings(environment):
         return ""
     return torch_build.suited_kind()[0]

@@ -46,7 +46,7 @@ def pinned_version(environment: Environment) -> str:
 
 
 def installed_kind(environment: Environment) -> str:
-    """Of the pinned version, or "" if that is not there. Read, since an import takes seconds."""
+    """The kind of the pinned PyTorch, or "" if absent. Read from a file: importing is slow."""
     for path in environment.installed("torch/version.py"):
         source = path.read_text(encoding="utf-8")
         if re.search(rf"^__version__ = .{re.escape(pinned_version(environment))}\b", source, re.M):
@@ -58,7 +58,7 @@ def installed_kind(environment: Environment) -> str:
 
 
 def suited_kind() -> tuple[str, str]:
-    """And the reason, as a sentence."""
+    """The kind that suits the machine, and the reason as a sentence."""
     if "cuda" not in builds():
         return "cpu", "PyTorch has one build for this system."
     cards = nvidia.cards()

@@ -10,7 +10,7 @@ from sphinx.util import logging
 from tools.site.links import anchor, on_the_site
 
 TIGHT = 'lspace="0" rspace="0"'
-# Where a browser would space latex2mathml's output otherwise than TeX does.
+# Where a browser would space latex2mathml's output differently from TeX.
 SPACING = {
     r"<mi>(log|ln)</mi>": r'<mo lspace="0.17em" rspace="0.17em">\1</mo>',
     r"<mo>(&#x0002F;)</mo>": rf"<mo {TIGHT}>\1</mo>",  # a slash
