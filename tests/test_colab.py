@@ -49,6 +49,8 @@ def test_each_edition_is_its_notebook_after_one_cell_and_has_no_relative_link(co
         assert ("models=True" in ours.cells[0].source) == (name[10:12] in ("11", "12", "14"))
         assert list(links(ours)) == [link for link in links(original) if link.startswith("http")]
         for before, after in zip(original.cells, ours.cells[1:], strict=True):
+            if "claims" in before.metadata.get("tags", ()):  # folded in Colab's way
+                before.source, before.metadata.cellView = f"# @title{before.source[1:]}", "form"
             assert before.cell_type == "markdown" or before == after
 
     mine = tmp_path / "out" / said["written"][-1]

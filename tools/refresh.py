@@ -37,6 +37,11 @@ class Recorder(NotebookClient):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.frames: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.on_notebook_start = self._list_widgets
+
+    def _list_widgets(self, notebook: NotebookNode) -> None:
+        assert self.kc is not None
+        self.kc.execute(LIST_WIDGETS, silent=True)  # as a cell, it would renumber the others
 
     def handle_comm_msg(self, outs: list[Any], msg: dict[str, Any], cell_index: int) -> None:
         content = msg["content"]
@@ -62,7 +67,6 @@ def execute(path: Path) -> tuple[NotebookNode, dict[str, Recording]]:
             timeout=None,
             coalesce_streams=True,
         )
-        client.on_notebook_start = lambda notebook: client.kc.execute(LIST_WIDGETS, silent=True)
         client.execute()
         notebook.cells.pop()
         replays = {canvas: replay(frames) for canvas, frames in client.frames.items() if frames[1:]}

@@ -366,10 +366,10 @@ def batches_to_adapt_to() -> Iterator[Inputs]:
         yield case(floats([-0.95]), floats([-1]), floats([-2]), target_kl)
     yield case(floats([-2.1]), floats([-2]), floats([-1]), 0.5)  # one sample's k1 may be negative
     for draw in draws(2, least=2):
-        old_logp, log_ratio = draw.token_logp().flatten(), draw.normal().flatten()
-        log_ratio = log_ratio - log_ratio.mean() + 2
+        old_logp, gap = draw.token_logp().flatten(), draw.normal().flatten()
+        gap = gap - gap.mean() + 2
         step = draw.normal().flatten() / 10
-        yield case(old_logp + step, old_logp, old_logp - log_ratio, draw.choice(1.8, 2.2))
+        yield case(old_logp + step, old_logp, old_logp - gap, draw.choice(1.8, 2.2))
     # The clip hides which KL was used, unless that KL is near the goal. So each is, in some case.
     old_logp = floats([-2, -3])
     for moves, log_ratio in [([0.9, -0.3], [-1.2, 0.2]), ([-0.9, 0.2], [2.0, -0.4])]:
