@@ -6,7 +6,6 @@ import random
 import sys
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
@@ -46,14 +45,6 @@ def seconds(read: Callable[[Path], object], path: Path) -> float:
     return round(time.perf_counter() - started, 2)
 
 
-def peak_megabytes(read: Callable[[Path], object], path: Path) -> int:
-    tracemalloc.start()
-    read(path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return round(peak / 1e6)
-
-
 def main() -> None:
     results = []
     with tempfile.TemporaryDirectory() as folder:
@@ -64,11 +55,9 @@ def main() -> None:
             for rows in (20_000, 200_000):
                 path = Path(folder, name)
                 path.write_text(make(rows, random.Random(0)), encoding="utf-8")
-                figures = seconds(read, path), seconds(parse, path), peak_megabytes(read, path)
+                figures = seconds(read, path), seconds(parse, path)
                 results.append([name, rows, round(path.stat().st_size / 1e6), *figures])
-    print_table(
-        "With 5,000 words:", ["file", "rows", "MB", "seconds", "parsing alone", "peak MB"], results
-    )
+    print_table("With 5,000 words:", ["file", "rows", "MB", "seconds", "parsing alone"], results)
 
 
 if __name__ == "__main__":

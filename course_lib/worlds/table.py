@@ -144,7 +144,7 @@ class TableWorld(World):
         return self._tree.encode(prompts, responses)
 
     def locate(self, batch: Batch) -> Tensor:
-        return torch.from_numpy(self._tree.own(batch).columns.astype(np.int64))
+        return torch.from_numpy(self._tree.own(batch).columns.astype(np.int64, order="C"))
 
     def decode(self, batch: Batch) -> list[list[str]]:
         return self._tree.decode(batch)
