@@ -1,10 +1,20 @@
 import ast
+import functools
 import importlib
+import json
+import math
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+from pytest import approx
+
+from course_lib.audit import audit_loss
+from course_lib.audit.diagnosis import RULES
+from course_lib.exact import Target
+from course_lib.maths import leave_one_out
+from course_lib.routes.registry import ROUTES
 from tests.conftest import ROOT
 
 
@@ -61,3 +71,35 @@ def test_the_documented_names_are_exactly_the_public_ones():
         first_cells = " ".join(re.findall(r"^\| (`.*?) \|", text, re.M))
         documented = re.findall(r"`(\w+)`", first_cells)
         assert sorted(documented) == sorted(importlib.import_module(module).__all__)
+
+
+def worked_example(heading):
+    """Runs the code under that heading of the architecture page, and gives its names."""
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    names = {"__name__": __name__}
+    exec(re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.S)[1], names)
+    return names
+
+
+def test_the_pages_route_races_and_ends_where_it_says(course, monkeypatch):
+    monkeypatch.setitem(ROUTES, "fresh-baseline", None)  # so that it is removed afterwards
+    worked_example("Adding a route")
+    (run,) = json.loads(course("race --route fresh-baseline --json")[1])["runs"]
+    assert run["predicted_kl_to_target"] == 0 and run["kl_to_target"] < 0.02
+
+
+def test_the_pages_world_has_the_target_that_a_pencil_gives():
+    world = worked_example("Adding a world")["palindrome_world"]()
+    right = 8 + 4 + 2 + 1  # of 27: aaa, aba, bab and bbb
+    assert Target(world, 1).reward.item() == approx(right * math.e / (right * math.e + 12))
+
+
+def test_the_pages_cause_is_named_for_its_bug_and_not_once_that_is_fixed(monkeypatch):
+    def loss(logp, ref_logp, mask, reward, beta, most=0.5):
+        shaped = reward.clamp(max=most) - beta * ((logp - ref_logp) * mask).sum(-1).detach()
+        return -(leave_one_out(shaped) * (logp * mask).sum(-1)).mean()
+
+    monkeypatch.setitem(RULES, "reward-clamped", None)
+    worked_example("Adding a cause")
+    assert [cause.name for cause in audit_loss(loss).causes] == ["reward-clamped"]
+    assert not audit_loss(functools.partial(loss, most=math.inf)).causes

@@ -101,3 +101,14 @@ def test_a_batch_whose_tokens_mean_something_else_is_refused(change):
         other.language.ends[1] = True
     with pytest.raises(InputError, match="another world"):
         tiny_free_world().reference.logp(other.reference.sample(["a"], 2))
+
+
+def test_greedy_is_transformers_greedy_search(folder):
+    world, (model, tokenizer) = new_world(folder), loaded(folder)
+    batch = world.new_policy().greedy(PROMPTS)
+    for prompt, tokens, mask in zip(PROMPTS, batch.tokens[:, 0], batch.mask[:, 0], strict=True):
+        ids = torch.tensor([tokenizer.encode(prompt)])
+        for token in tokens[mask > 0]:
+            assert token == model(ids).logits[0, -1].argmax()
+            ids = torch.cat([ids, token.view(1, 1)], dim=1)
+    assert batch.sampler_logp is None

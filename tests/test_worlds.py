@@ -148,3 +148,16 @@ def test_a_world_that_is_made_again_takes_the_first_ones_policies_and_no_others(
             world_of({"p": other}).reward(
                 world_of({"p": {"a": (1, 0), "b": (1, 0)}}).enumeration.batch
             )
+
+
+def test_greedy_takes_the_likeliest_token_and_not_the_likeliest_response():
+    world = world_of({"p": {"a a": (3, 0), "a b": (2.9, 0), "b a": (4, 0)}})
+    for policy in (world.reference, world.new_policy()):
+        assert world.decode(policy.greedy(["p", "p"])) == [["a a"], ["a a"]]
+
+
+def test_a_networks_greedy_response_is_that_of_its_table(either_world):
+    policy = perturbed(either_world.new_policy())
+    table = either_world.policy_from(either_world.enumeration.logp(policy))
+    prompts = either_world.prompts
+    assert torch.equal(policy.greedy(prompts).tokens, table.greedy(prompts).tokens)

@@ -17,6 +17,9 @@ class Policy(Protocol):
     def sample(self, prompts: Sequence[str], group: int) -> Batch:
         """`group` independent responses to each prompt, drawn with torch's global generator."""
 
+    def greedy(self, prompts: Sequence[str]) -> Batch:
+        """One response to each prompt, made of the likeliest token at each step."""
+
     def logp(self, batch: Batch) -> PerToken:
         """log π(token | prompt, earlier tokens), and 0 on padding."""
 

@@ -43,6 +43,9 @@ class StrictPolicy:
     def sample(self, prompts: Sequence[str], group: int) -> Batch:
         return self._policy.sample(prompts, group)
 
+    def greedy(self, prompts: Sequence[str]) -> Batch:
+        return self._policy.greedy(prompts)
+
     def logp(self, batch: Batch) -> PerToken:
         return _UsableOnce.apply(self._policy.logp(batch), self)  # type: ignore[no-untyped-call]
 

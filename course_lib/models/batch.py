@@ -47,6 +47,7 @@ class Pool:
     tokens: Int[Tensor, "response token"]
     lengths: Int[Tensor, " response"]
     sampler_logp: ByToken | None = None
+    is_greedy: bool = False  # its responses take the likeliest token, and draw none
     prompt_states: dict[tuple[int, bool], Any] = field(default_factory=dict)  # the network's own
     _caches: dict[tuple[str, bool], ResponseCache] = field(default_factory=dict)
 

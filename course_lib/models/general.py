@@ -56,7 +56,7 @@ class GeneralNetwork:
         pool, logp = batch.pool, torch.zeros_like(batch.pool.tokens, dtype=torch.float64)
         for prompt, group in zip(pool.prompt_ids, batch.index, strict=True):
             for some in group.split(ROWS_AT_ONCE):
-                tokens, drawn_logp = self._generate(prompt, len(some), logp.shape[1], ends)
+                tokens, drawn_logp = self._generate(prompt, len(some), pool, ends)
                 is_end, kept = ends[tokens].long(), (some, slice(tokens.shape[1]))
                 is_real = is_end.cumsum(-1) == is_end  # no end token comes before it
                 pool.tokens[kept] = tokens.where(is_real, pool.tokens[kept])
@@ -96,16 +96,19 @@ class GeneralNetwork:
 
     @torch.no_grad()
     def _generate(
-        self, prompt: Sequence[int], count: int, most: int, ends: Tensor
+        self, prompt: Sequence[int], count: int, pool: Pool, ends: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Up to `most` tokens in each of `count` rows, and their log-probabilities."""
+        """The tokens of `count` responses, and their log-probabilities."""
         ids, cache, logp = torch.tensor([prompt] * count, device=self.device), dict[str, Any](), []
-        for _ in range(most):
+        for _ in range(pool.tokens.shape[1]):
             given = unmasked(ids) | {"input_ids": ids[:, -1:] if cache else ids}
             output = self.model(**given, **cache, use_cache=True)
             cache = {name: value for name, value in output.items() if name in CACHE_NAMES}
             probability = output.logits[:, -1].cpu().double().softmax(-1)
-            drawn = torch.multinomial(probability, 1)
+            if pool.is_greedy:
+                drawn = probability.argmax(-1, keepdim=True)
+            else:
+                drawn = torch.multinomial(probability, 1)
             logp.append(probability.gather(-1, drawn).log())
             ids = torch.cat([ids, drawn.to(self.device)], dim=1)
             if ends[ids[:, len(prompt) :].cpu()].any(-1).all():

@@ -29,6 +29,14 @@ class TextPolicy:
         return batch
 
     @explaining_memory(SETTINGS)
+    @torch.no_grad()
+    def greedy(self, prompts: Sequence[str]) -> TextBatch:
+        batch = self.language.blank(prompts, 1)
+        batch.pool.is_greedy = True
+        self.network.sample(batch, self.language.ends)
+        return batch
+
+    @explaining_memory(SETTINGS)
     def logp(self, batch: Batch) -> PerToken:
         ours = self.language.own(batch)
         return self.network.logp(ours.pool, ours.responses).unflatten(0, ours.index.shape)

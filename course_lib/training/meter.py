@@ -37,6 +37,10 @@ class _MeteredPolicy:
         self._meter.samples += len(prompts) * group
         return batch
 
+    def greedy(self, prompts: Sequence[str]) -> Batch:
+        self._meter.samples += len(prompts)
+        return self._policy.greedy(prompts)
+
     def logp(self, batch: Batch) -> PerToken:
         logp = self._policy.logp(batch)
         if self._is_trained:

@@ -55,6 +55,9 @@ class BranchSoftmax:
             columns[some] = _draw(self._over_responses, first, stop, (len(here), group)) - first
         return TreeBatch(tree, prompts, rows, columns, drawn_with=self.logp)
 
+    def greedy(self, prompts: Sequence[str]) -> Batch:
+        return write_by_token(self.tree, prompts, 1, lambda _: self, is_greedy=True)
+
     def next_branches(self, nodes: Ints) -> Ints:
         """One branch from each node. A response that has ended draws PADDING."""
         running = np.append(0.0, self.probability.cumsum())

@@ -48,6 +48,10 @@ class GrammarPolicy:
     def sample(self, prompts: Sequence[str], group: int) -> Batch:
         return write_by_token(self._tree, prompts, group, self._softmax_at)
 
+    @torch.no_grad()
+    def greedy(self, prompts: Sequence[str]) -> Batch:
+        return write_by_token(self._tree, prompts, 1, self._softmax_at, is_greedy=True)
+
     def _softmax_at(self, nodes: Ints) -> BranchSoftmax:
         return BranchSoftmax(self._tree, _by_branch(self._tree, nodes, self._model.word_logits))
 

@@ -43,6 +43,9 @@ class TablePolicy(nn.Module):
     def sample(self, prompts: Sequence[str], group: int) -> Batch:
         return self._softmax().sample(prompts, group)
 
+    def greedy(self, prompts: Sequence[str]) -> Batch:
+        return self._softmax().greedy(prompts)
+
     def _softmax(self) -> BranchSoftmax:
         logits = self.logits
         if self._latest[0].logits.tobytes() != logits.detach().numpy().tobytes():
@@ -60,6 +63,9 @@ class FixedPolicy:
 
     def sample(self, prompts: Sequence[str], group: int) -> Batch:
         return self._softmax.sample(prompts, group)
+
+    def greedy(self, prompts: Sequence[str]) -> Batch:
+        return self._softmax.greedy(prompts)
 
 
 class TableCritic(nn.Module):

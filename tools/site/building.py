@@ -44,7 +44,7 @@ def _build_in(root: Path, scratch: Path, colab: Source | None) -> Path:
     notebooks = published(root)
     for name, text in sources(root, notebooks, colab):
         write_whole(source / name, text)
-    for picture in root.glob("docs/*.png"):
+    for picture in [*root.glob("docs/*.png"), *root.glob("docs/*.svg")]:
         shutil.copyfile(picture, source / "docs" / picture.name)
     _run_sphinx(source, built, scratch / "doctrees")
     extras = [*downloads(root, notebooks), *recorded_scripts(notebooks), *_widget_assets()]

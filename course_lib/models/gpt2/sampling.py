@@ -47,7 +47,10 @@ class Sampling:
         for step in range(longest):
             softmax = self._softmax(hidden)
             each = softmax.probability[rows] if step == 0 else softmax.probability
-            drawn = vocabulary.draw(each, uniform[lines, step, None])[:, 0]
+            if pool.is_greedy:
+                drawn = each.argmax(-1)
+            else:
+                drawn = vocabulary.draw(each, uniform[lines, step, None])[:, 0]
             logit = vocabulary.chosen_logit(hidden, body.words, rows, drawn)
             tokens[lines, step], logp[lines, step] = drawn, logit - softmax.log_total[rows]
             lengths += is_open
