@@ -5,6 +5,8 @@ import math
 import torch
 
 from course_lib.core import Problem
+from tests.small_worlds import uneven_world
+from tests.tiny_networks import perturbed
 
 
 def problem_of(world, beta):
@@ -37,3 +39,13 @@ def ascent_direction(route, policy, problem, repeats):
     losses = (next(route.step(policy, problem)).loss for _ in range(repeats))
     draws = -torch.stack([torch.autograd.grad(loss, policy.logits)[0] for loss in losses])
     return draws.mean(0), draws.std(0) / math.sqrt(repeats)
+
+
+def assert_unbiased(route, objective, scale=1.0, beta=0.7):
+    """`route` makes the route from a world. Its gradient is `scale` times the objective's."""
+    world = uneven_world()
+    policy = perturbed(world.new_policy(), 1.0)
+    right = scale * finite_difference(lambda: objective(world, policy, beta), policy.logits)
+    mean, error = ascent_direction(route(world), policy, problem_of(world, beta), 3000)
+    assert ((mean - right).abs() <= 4.5 * error + 0.004 * right.abs().max()).all()
+    assert error.max() < 0.03 * right.abs().max()  # or the line above would prove little

@@ -1,14 +1,11 @@
 import json
-import subprocess
-import sys
 
 import torch
 from pytest import approx
 
 from course_lib.routes.remax import ReMax
-from tests.gradients import plain_objective, problem_of
+from tests.gradients import assert_unbiased, plain_objective, problem_of
 from tests.small_worlds import world_of
-from tests.test_routes import assert_unbiased
 
 
 def test_the_average_gradient_is_that_of_j_away_from_the_optimum() -> None:
@@ -27,9 +24,8 @@ def test_the_baseline_is_the_reward_of_each_prompts_greedy_response() -> None:
     assert next(ReMax(16).step(policy, problem)).loss.item() == approx(expected.item())
 
 
-def test_the_race_ends_near_its_prediction() -> None:
-    command = [sys.executable, "-m", "course_lib", "race", "--route", "remax", "--json"]
-    race = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)
+def test_the_race_ends_near_its_prediction(course):
+    race = json.loads(course("race --route remax --json")[1])
     (run,) = race["runs"]
     assert (run["route"], run["prediction_method"]) == ("remax", "closed-form")
     assert run["predicted_kl_to_target"] == approx(0)

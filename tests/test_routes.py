@@ -23,20 +23,16 @@ from course_lib.routes import (
 )
 from course_lib.routes.registry import ROUTES
 from course_lib.training import Run
-from tests.gradients import ascent_direction, finite_difference, plain_objective, problem_of
+from tests.gradients import (
+    ascent_direction,
+    assert_unbiased,
+    plain_objective,
+    problem_of,
+)
 from tests.small_worlds import uneven_world, world_of
 from tests.tiny_networks import perturbed
 
 BETA = 0.7
-
-
-def assert_unbiased(route, objective, scale=1.0):
-    world = uneven_world()
-    policy = perturbed(world.new_policy(), 1.0)
-    right = scale * finite_difference(lambda: objective(world, policy, BETA), policy.logits)
-    mean, error = ascent_direction(route(world), policy, problem_of(world, BETA), 3000)
-    assert ((mean - right).abs() <= 4.5 * error + 0.004 * right.abs().max()).all()
-    assert error.max() < 0.03 * right.abs().max()  # or the line above would prove little
 
 
 def wrong_critic(world):
