@@ -14,7 +14,9 @@ from course_lib.audit import audit_loss, sampler
 from course_lib.audit.adapter import LossAdapter
 from course_lib.audit.batched_loss import BatchedLoss
 from course_lib.audit.expected_gradient import ExpectedGradient
+from course_lib.audit.metric import Metric
 from course_lib.audit.task import Task
+from course_lib.audit.verdict import Uncertainty, judge
 from course_lib.exact import Target
 from course_lib.routes import GRPO
 from course_lib.training import Run
@@ -168,6 +170,22 @@ def test_a_loss_that_branches_on_its_data_gets_the_same_answer(mode):
     assert slow.verdict == quick.verdict and slow.kl_to_target == approx(
         quick.kl_to_target, rel=0.05
     )
+
+
+@pytest.mark.parametrize(
+    ("beta", "known", "kind"),
+    [
+        (0.5, Uncertainty(), "target"),
+        (0.55, Uncertainty(), "other-beta"),
+        (0.55, Uncertainty(noise=0.05), "too-noisy"),
+        (0.55, Uncertainty(gap=math.inf, nats=0.02), "target"),
+        (0.05, Uncertainty(diverged=False), "other-beta"),
+        (0.05, Uncertainty(diverged=None), "collapse"),
+    ],
+)
+def test_the_judge_claims_no_more_than_the_uncertainty_allows(toy, beta, known, kind):
+    found = judge(Target(toy, beta).logp, known, Metric(Target(toy, 0.5)))
+    assert (found.kind, found.beta) == (kind, approx(beta))
 
 
 def test_weak_evidence_gives_no_verdict(toy):

@@ -10,6 +10,7 @@ from course_lib.grading.exercises import BY_NAME
 from course_lib.grading.judge import judge
 from course_lib.grading.trial import ending_of, trial_run
 from tests.right_answers import RIGHT_ANSWERS
+from tests.small_worlds import world_of
 from tests.tiny_networks import tiny_gpt2_world
 
 PLUGGED = [name for name, exercise in BY_NAME.items() if exercise.plug]
@@ -49,6 +50,12 @@ def test_a_run_that_ends_at_another_betas_optimum_is_told_which(toy):
     assert re.search(
         r"β = (1|0\.92|1\.1)\. .* too little", ending_of(run.train(progress=False)).story
     )
+
+
+def test_a_task_whose_target_is_the_reference_can_be_judged():
+    world = world_of({"p": {"a": (1, 2), "b": (1, 2)}})
+    run = trial_run(BY_NAME["reinforce_loss"].plug, BY_NAME["reinforce_loss"].solution, world, 0.5)
+    assert ending_of(run).kind == ""
 
 
 def test_a_bug_that_the_end_point_hides_is_pointed_out(capsys):

@@ -56,7 +56,7 @@ def diagnose(probe: Probe) -> Audit:
                 found.append(rule)
     explained = {name for rule in found for name in rule.explains}
     accounted_for = {rule.symptom for rule in found if not rule.last_resort}
-    found = [rule for rule in found if not (rule.last_resort and rule.symptom in accounted_for)]
+    explained |= {r.cause.name for r in found if r.last_resort and r.symptom in accounted_for}
     found = [rule for rule in found if rule.cause.name not in explained]
     checks = dict(probe.report.checks)
     for rule in found:

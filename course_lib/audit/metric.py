@@ -27,7 +27,7 @@ class Metric:
         self.reward_range: float = self._shortfall.max().item() / target.beta  # in units of β
 
     def gap(self, first: PerResponse, second: PerResponse) -> float:
-        return self._spread(first - second, second) / self.unit(second)
+        return self._spread(first - second, second) / (self.unit(second) or 1.0)  # 0 if π* is π_ref
 
     def unit(self, logp: PerResponse) -> float:
         """The unit of a gap: from π_ref to π*, or to `logp` if that is further."""

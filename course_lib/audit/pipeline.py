@@ -16,8 +16,9 @@ from course_lib.audit.metric import Metric
 from course_lib.audit.probes import Probe
 from course_lib.audit.report import Audit
 from course_lib.audit.solver import Solver
+from course_lib.audit.summary import summarise
 from course_lib.audit.task import Task
-from course_lib.audit.verdict import find
+from course_lib.audit.verdict import Uncertainty, judge
 from course_lib.core import World
 from course_lib.core.problem import check_finite
 from course_lib.core.settings import check_between, check_choice, check_count, check_positive
@@ -65,28 +66,28 @@ def audit_loss(
 
     with tqdm(desc="Auditing", total=1 + len(NAMES), leave=False, disable=not progress) as bar:
         end = Solver(batched, metric, random).solve(task, effort * TOKENS_FOR_THE_END)
-        finding, checks = find(end, metric), {}
+        found = judge(end.logp, Uncertainty(end.noise(metric), diverged=end.collapsed), metric)
         bar.update()
-        on_target, tokens = finding.verdict == "target", effort * TOKENS_FOR_A_CHECK
+        on_target, tokens, checks = found.kind == "target", effort * TOKENS_FOR_A_CHECK, {}
         checker = Checker(batched, task, metric, end, on_target, random, tokens)
         for name in NAMES:
             checks[name] = checker.run(name)
             bar.update()
 
-    summary = finding.summary
+    verdict, summary = summarise(found, end, metric)
     if batched.mode == "merged" and batched.mixes_prompts and not on_target:
         summary += " Its statistics were taken over a large batch."
     report = Audit(
         loss=adapter.name,
         beta=task.beta,
         group=task.group,
-        verdict=finding.verdict,
+        verdict=verdict,
         summary=summary,
-        effective_beta=finding.beta,
-        effective_beta_by_prompt=dict(zip(world.prompts, finding.betas.tolist(), strict=True)),
+        effective_beta=found.beta,
+        effective_beta_by_prompt=dict(zip(world.prompts, found.betas.tolist(), strict=True)),
         end=metric.target.measure_logp(end.logp),
-        error=finding.error,
-        collapses=end.collapsed and finding.verdict == "elsewhere",
+        error=end.error(metric),
+        collapses=found.kind == "collapse",
         checks=checks,
         causes=(),
         policy=metric.target.world.policy_from(end.logp),

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -60,6 +61,13 @@ class EndPoint:
         squares = sum(metric.gap(repeat, mean) ** 2 for repeat in self.repeats)
         standard_error = math.sqrt(squares / (count * max(1, count - 1)))
         return math.hypot(standard_error, metric.gap(self.recent_logp, mean))
+
+    def error(self, metric: Metric) -> float:
+        """The same for the distance from π*, in nats."""
+        policies = self.logp, self.recent_logp, *self.repeats
+        mean, recent, *repeats = (metric.target.measure_logp(x).kl_to_target for x in policies)
+        spread = statistics.stdev(repeats) / math.sqrt(len(repeats)) if repeats[1:] else 0.0
+        return spread + abs(mean - recent)
 
     @property
     def repeats(self) -> list[Tensor]:

@@ -1,116 +1,72 @@
-"""From an end point and its noise to a verdict, in words."""
+"""The one judge of where a policy has ended, which the audit and the grader both use."""
 
 import math
-import statistics
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 from course_lib.audit.metric import Metric
-from course_lib.audit.report import Verdict
-from course_lib.audit.solver import EndPoint
-from course_lib.audit.stability import RADIUS
-from course_lib.core.shapes import PerPrompt
+from course_lib.core.shapes import PerPrompt, PerResponse
 from course_lib.maths import kl
 
-TOLERANCE = 0.01  # as a gap: about 1% of β
 TOO_NOISY = 0.03  # as a gap: noise above this cannot show that two policies are the same
-SAME_NATS = 0.002  # at a tiny β the way is so long that a small gap can hide a large KL
 CLEARLY = 4  # standard errors
 NEVER_SAMPLED = 1e-7  # nats, as a share of π*'s distance from the reference
 SATURATED = 30.0  # r/β beyond which exp(r/β) rounds the rest of a formula away
+NO_PENALTY = 1 / 8  # a run's best fit at this share of β, or less, is not taken for another β
 
 
 @dataclass(frozen=True)
-class Finding:
-    verdict: Verdict
-    summary: str
-    beta: float
+class Uncertainty:
+    """How well an end point is known. The defaults suit the solver, which is nearly exact."""
+
+    noise: float = 0.0  # a standard error, as a gap
+    gap: float = 0.01  # allowed even without noise; about 1% of β
+    nats: float = 0.002  # allowed from π*, since at a tiny β a small gap can hide a large KL
+    nats_to_other: float = 0.002  # allowed from the π* of another β
+    by_prompt: bool = True  # whether it is known well enough to fit a β to each prompt
+    diverged: bool | None = None  # None if training stopped too soon to tell
+
+
+@dataclass(frozen=True)
+class Judgement:
+    kind: Literal["target", "other-beta", "elsewhere", "collapse", "too-noisy", "saturated"]
+    beta: float  # the effective β, over all prompts
     betas: PerPrompt
-    error: float
+    nats_to_nearest: float  # from the π* of `betas`
 
 
-def find(end: EndPoint, metric: Metric) -> Finding:
-    target, logp = metric.target, end.logp
-    betas, beta = metric.effective_betas(logp), metric.effective_betas(logp, shared=True)[0].item()
-    distance, error = _distance(end, metric)
-    off = (
-        f"{distance:.3g} ± {error:.1g} nats from π*"
-        if error > distance / 500
-        else f"{distance:.3g} nats from π*"
-    )
-    reward = f"{target.measure_logp(logp).reward:.3g} where π* earns {target.reward.mean():.3g}"
-    gap, noise = metric.gap(logp, target.logp), end.noise(metric)
+def judge(logp: PerResponse, known: Uncertainty, metric: Metric) -> Judgement:
+    """Place `logp` relative to `metric.target`. "too-noisy" and "saturated" are inconclusive."""
+    target, end, noise = metric.target, metric.target.measure_logp(logp), known.noise
+    beta = metric.effective_betas(logp, shared=True)[0].item()
+    betas = metric.effective_betas(logp, shared=not known.by_prompt)
+    nearest = metric.optimum(betas)
+    nats = kl(logp, nearest).mean().item()
+    found = partial(Judgement, beta=beta, betas=betas, nats_to_nearest=nats)
 
-    def found(verdict: Verdict, summary: str) -> Finding:
-        return Finding(verdict, summary, beta, betas, error)
-
-    is_unseen = distance < NEVER_SAMPLED * target.kl_to_reference.mean()
-    if gap > TOLERANCE and metric.reward_range > SATURATED and is_unseen:
-        return found(
-            "inconclusive",
-            "At so small a β, π* all but rules out the worse responses, and this loss differs from "
-            "it only in how completely it does so. Audit it with a larger β.",
-        )
-    if end.collapsed:
+    gap, optimal_kl = metric.gap(logp, target.logp), target.kl_to_reference.mean()
+    is_unseen = end.kl_to_target < NEVER_SAMPLED * optimal_kl
+    if gap > known.gap and metric.reward_range > SATURATED and is_unseen:
+        return found("saturated")
+    if known.diverged:
         if math.isfinite(beta):
-            beta, betas = 0.0, betas.where(~betas.isfinite(), 0.0)
-        return found(
-            "elsewhere",
-            "It collapses: it pushes some responses down without limit, so it has no optimum. "
-            f"Where a real run stops depends on its noise. This descent stopped {off}, and earned "
-            f"{reward}.",
-        )
-    is_sharp = noise <= TOO_NOISY
-    slack = SAME_NATS + (2 * noise) ** 2 * max(1.0, distance)
-    if gap <= max(TOLERANCE, 2 * noise) and distance <= slack and is_sharp:
-        within = max(gap + 2 * noise, RADIUS)
-        return found(
-            "target",
-            f"It aims at π*: its expected gradient comes to rest there, to within {within:.1%} of "
-            "the way from π_ref.",
-        )
-    if gap > CLEARLY * noise:
-        nearest = metric.optimum(betas)
-        stray, is_far = (
-            metric.gap(logp, nearest),
-            kl(logp, nearest).mean() > slack or betas.isinf().any(),
-        )
-        if stray <= max(TOLERANCE, 2 * noise, min(TOO_NOISY, gap / 5)) and is_sharp and not is_far:
-            return found(
-                "other-beta",
-                f"It aims at the π* of {_which(beta, betas)}, not {target.beta:g}. That is {off}, "
-                f"and earns {reward}.",
-            )
-        if stray > max(TOLERANCE, CLEARLY * noise) or (is_far and is_sharp):
-            return found(
-                "elsewhere",
-                f"It settles {off}, at a policy that is the π* of no β. It earns {reward}. "
-                f"{_nearest(beta)}",
-            )
-    which = "which other policy it aims at" if gap > CLEARLY * noise else "whether that is π*"
-    return found(
-        "inconclusive",
-        f"The search ended {off}, but its noise is {noise:.0%} of the way from π_ref, which is too "
-        f"much to tell {which}. Raise the effort, or use a smaller task or a larger β.",
-    )
+            return found("collapse", beta=0.0, betas=betas.where(~betas.isfinite(), 0.0))
+        return found("collapse")
+    is_sharp, same_gap = noise <= TOO_NOISY, max(known.gap, 2 * noise)
+    slack = (2 * noise) ** 2 * max(1.0, end.kl_to_target)
+    if is_sharp and gap <= same_gap and end.kl_to_target <= known.nats + slack:
+        return found("target")
+    if gap <= CLEARLY * noise:
+        return found("too-noisy")
 
-
-def _distance(end: EndPoint, metric: Metric) -> tuple[float, float]:
-    mean, recent, *repeats = (
-        metric.target.measure_logp(logp).kl_to_target
-        for logp in (end.logp, end.recent_logp, *end.repeats)
-    )
-    spread = statistics.stdev(repeats) / math.sqrt(len(repeats)) if repeats[1:] else 0.0
-    return mean, spread + abs(mean - recent)
-
-
-def _which(beta: float, betas: PerPrompt) -> str:
-    known = betas[betas.isfinite()]
-    if known.max() < (1 + 3 * TOLERANCE) * known.min():
-        return f"β = {beta:.3g}"
-    return f"a β that differs by prompt, from {known.min():.3g} to {known.max():.3g}"
-
-
-def _nearest(beta: float) -> str:
-    if math.isinf(beta):
-        return "That is no more than the reference earns."
-    return f"The nearest π* is that of β = {beta:.3g}."
+    residual = metric.gap(logp, nearest)
+    is_far = nats > known.nats_to_other + slack or betas.isinf().any()
+    overshot = end.reward > target.reward.mean() and end.kl_to_reference > 2 * optimal_kl
+    if known.diverged is None and overshot and (is_far or beta <= NO_PENALTY * target.beta):
+        return found("collapse")
+    if is_sharp and not is_far and residual <= max(same_gap, min(TOO_NOISY, gap / 5)):
+        return found("other-beta")
+    if (is_sharp and is_far) or residual > max(known.gap, CLEARLY * noise):
+        return found("elsewhere")
+    return found("too-noisy")

@@ -1,0 +1,52 @@
+"""An audit's verdict, and the sentences that explain it."""
+
+import math
+
+from course_lib.audit.metric import Metric
+from course_lib.audit.report import Verdict
+from course_lib.audit.solver import EndPoint
+from course_lib.audit.stability import RADIUS
+from course_lib.audit.verdict import CLEARLY, Judgement
+
+SAME_BETA = 1.03  # a ratio
+
+
+def summarise(found: Judgement, end: EndPoint, metric: Metric) -> tuple[Verdict, str]:
+    target, measured, error = metric.target, metric.target.measure_logp(end.logp), end.error(metric)
+    gap, noise = metric.gap(end.logp, target.logp), end.noise(metric)
+    margin = f" ± {error:.1g}" if error > measured.kl_to_target / 500 else ""
+    off = f"{measured.kl_to_target:.3g}{margin} nats from π*"
+    reward = f"{measured.reward:.3g} where π* earns {target.reward.mean():.3g}"
+    if found.kind == "target":
+        return "target", (
+            "It aims at π*: its expected gradient comes to rest there, to within "
+            f"{max(gap + 2 * noise, RADIUS):.1%} of the way from π_ref."
+        )
+    if found.kind == "other-beta":
+        low, high = found.betas[found.betas.isfinite()].aminmax()
+        other = f"a β that differs by prompt, from {low:.3g} to {high:.3g}"
+        other = f"β = {found.beta:.3g}" if high < SAME_BETA * low else other
+        return "other-beta", (
+            f"It aims at the π* of {other}, not {target.beta:g}. That is {off}, and earns {reward}."
+        )
+    if found.kind == "elsewhere":
+        settles = f"It settles {off}, at a policy that is the π* of no β. It earns {reward}."
+        if math.isinf(found.beta):
+            return "elsewhere", f"{settles} That is no more than the reference earns."
+        return "elsewhere", f"{settles} The nearest π* is that of β = {found.beta:.3g}."
+    if found.kind == "collapse":
+        return "elsewhere", (
+            "It collapses: it pushes some responses down without limit, so it has no optimum. "
+            f"Where a real run stops depends on its noise. This descent stopped {off}, and earned "
+            f"{reward}."
+        )
+    if found.kind == "saturated":
+        return "inconclusive", (
+            "At so small a β, π* all but rules out the worse responses, and this loss differs from "
+            "it only in how completely it does so. Audit it with a larger β."
+        )
+    which = "which other policy it aims at" if gap > CLEARLY * noise else "whether that is π*"
+    return "inconclusive", (
+        f"The search ended {off}, but its noise is {noise:.0%} of the way from π_ref, which is too "
+        f"much to tell {which}. Raise the effort, or use a smaller task or a larger β."
+    )
