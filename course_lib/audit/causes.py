@@ -164,9 +164,11 @@ def kl_clamped(probe: Probe) -> Tensor | bool:
 def own_reward_in_baseline(probe: Probe) -> Tensor | bool:
     """A response's own reward is in its baseline, which scales the reward's gradient by (G − 1)/G
     and leaves the KL's alone."""
+    if not probe.report.checks["group-size"].failed:
+        return False
     probes = (replace(probe, group=group) for group in (4, 8))
     small, large = (each.kl_weight(each.batch, slice(1)) for each in probes)
-    return probe.report.checks["group-size"].failed and abs(small / large - 7 / 8 / (3 / 4)) < 0.01
+    return abs(small / large - (7 / 8) / (3 / 4)) < 0.01
 
 
 @cause(
