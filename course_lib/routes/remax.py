@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from course_lib.core import Policy, Problem, Route, Update
 from course_lib.exact import Prediction, Target
-from course_lib.routes.registry import Card, Entry, Tuning, register
+from course_lib.routes.registry import Card, Entry, register
 
 
 @dataclass
@@ -37,4 +37,4 @@ CARD = Card(
     lineage="REINFORCE with a greedy baseline (Li et al. 2023)",
 )
 
-register(Entry("remax", ReMax, colour="#999933", card=CARD, on_network=Tuning(steps=2)))
+register(Entry("remax", ReMax, colour="#999933", card=CARD))
