@@ -47,5 +47,5 @@ def assert_unbiased(route, objective, scale=1.0, beta=0.7):
     policy = perturbed(world.new_policy(), 1.0)
     right = scale * finite_difference(lambda: objective(world, policy, beta), policy.logits)
     mean, error = ascent_direction(route(world), policy, problem_of(world, beta), 3000)
-    assert ((mean - right).abs() <= 4.5 * error + 0.004 * right.abs().max()).all()
+    assert ((mean - right).abs() <= 4.5 * error + 0.004 * right.abs().max()).all(), "biased"
     assert error.max() < 0.03 * right.abs().max()  # or the line above would prove little

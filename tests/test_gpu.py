@@ -40,7 +40,8 @@ def test_the_command_runs_every_route_with_no_jupyter_and_no_download(tmp_path):
     assert found["ok"] and found == json.loads((tmp_path / "out.json").read_bytes())
     for name, kind in KINDS.items():
         timed = [part for part in found["parts"] if part["world"] == name and "peak_gib" in part]
-        assert {part["part"] for part in timed} == set(ROUTES if kind.slots else FREE_ROUTES)
+        cannot_run = set() if kind.slots else {"exact", "dpo-population"}
+        assert {part["part"] for part in timed} == set(ROUTES) - cannot_run
         assert all(part["peak_gib"] > 0 and part["step_seconds"] > 0 for part in timed)
 
 

@@ -1,4 +1,4 @@
-"""Interrupt, in a real kernel: one line, the cells after it halted, and nothing lost."""
+"""Interrupt and bad settings, in a real kernel: one line, and nothing lost."""
 
 import time
 

@@ -12,6 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from nbclient import NotebookClient
 
+from course_lib.grading import check, hint, train_with
 from course_lib.routes import RLOO
 from course_lib.training import Run
 from course_lib.views import beta_slider, host, live, watch
@@ -72,6 +73,16 @@ def test_init_never_overwrites(course, tmp_path):
 def shell():
     yield InteractiveShell.instance()
     InteractiveShell.clear_instance()
+
+
+def test_check_hint_and_train_with_answer_in_a_readers_shell(shell):
+    def capped_k3(logp, ref_logp, cap):
+        raise NotImplementedError
+
+    for call in (check, hint, train_with):
+        with capture_output() as captured:
+            call(capped_k3)
+        assert len(captured.outputs) == 1, call
 
 
 def test_with_no_widgets_a_still_figure_is_shown(toy, shell, monkeypatch):

@@ -60,7 +60,7 @@ def test_the_average_gradient_is_that_of_j_away_from_the_optimum(route, scale):
 
 
 def test_that_check_sees_the_bias_of_a_wrong_critic():
-    with pytest.raises(AssertionError, match=r"4\.5"):
+    with pytest.raises(AssertionError, match="biased"):
         assert_unbiased(lambda w: PPO(16, lam=0, new_critic=wrong_critic(w)), plain_objective)
 
 

@@ -4,6 +4,7 @@ It is not among the tests, because a learner's copy rightly fails it: they answe
 and save the notebooks that they have run.
 """
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +40,8 @@ def _notebook_problems(path: Path) -> Iterator[str]:
         yield "stores a widget or a plotly figure in place of its picture"
     if any(is_claims(cell) and not FOLDED.items() <= cell.metadata.items() for cell in code):
         yield "has a cell of claims that is not folded"
+    if any(re.search(r"^check\(", cell.source, re.M) and not cell.outputs for cell in code):
+        yield "has a check that showed nothing"
     if any("the quick budget" in str(cell.outputs) for cell in code):
         yield "stores outputs from the quick budget"
     if not set(read_recordings(path)) <= {cell.id for cell in code}:

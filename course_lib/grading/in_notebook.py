@@ -32,13 +32,13 @@ _hints_given: Counter[str] = Counter()
 
 def check(function: Function) -> None:
     """Grade an exercise, found by its function's name, and say what is wrong if anything is."""
-    if not GradingShell.initialized():
+    if not _is_being_marked():
         _show_result(judge(_exercise_of(function), function))
 
 
 def hint(function: Function) -> None:
     """Show one more hint each time it is called."""
-    if GradingShell.initialized():
+    if _is_being_marked():
         return
     exercise = _exercise_of(function)
     _hints_given[exercise.name] += 1
@@ -53,7 +53,7 @@ def train_with(function: Function, *, task: str = "toy", beta: float | None = No
 
     `task` is "toy", "gpt2" (which takes about a minute) or the path of a task table.
     """
-    if GradingShell.initialized():
+    if _is_being_marked():
         return
     exercise = _exercise_of(function)
     if exercise.plug is None:
@@ -75,6 +75,10 @@ def train_with(function: Function, *, task: str = "toy", beta: float | None = No
         if not is_slow:
             train("a right answer", exercise.solution)
         _draw(runs, _caption(exercise, function, runs))
+
+
+def _is_being_marked() -> bool:
+    return isinstance(get_ipython(), GradingShell)
 
 
 def _went_well(function: Function, training: Callable[[], object]) -> bool:
