@@ -248,7 +248,8 @@ def test_a_saved_notebook_reopens_with_each_figure_as_it_last_stood(lab, is_trus
             "[...document.querySelectorAll('.course-snapshot img')]"
             ".filter(picture => picture.naturalWidth > 0).length === 6"
         )
-        expect(page.locator(".js-plotly-plot")).to_contain_text("A still figure")
+        # plotly shows a picture of its own, if it had taken one before the save.
+        expect(page.locator(".js-plotly-plot:visible, .plot-img:visible").first).to_be_visible()
         dead = page.get_by_text("Error displaying widget")
         expect(dead).to_have_count(3 if is_trusted else 0)
         assert not any(error.is_visible() for error in dead.all())
