@@ -17,6 +17,7 @@ import torch
 
 from course_lib.errors import CourseError, show_as
 
+INTERRUPTS = (KeyboardInterrupt, asyncio.CancelledError)  # the second in a cell that awaits
 _LIBRARY = Path(__file__).parent.parent
 _large: weakref.WeakSet[Any] = weakref.WeakSet()
 _gpus: set[torch.device] = set()
@@ -65,8 +66,7 @@ def _shell() -> Any:
 def _tidy(cell: Any) -> None:
     error = getattr(cell, "error_in_exec", None)
     # Any other error may be a bug, which %debug needs the whole traceback for.
-    is_expected = isinstance(error, CourseError | KeyboardInterrupt | asyncio.CancelledError)
-    if error is not None and is_expected and _cut(error.__traceback__):
+    if isinstance(error, (CourseError, *INTERRUPTS)) and _cut(error.__traceback__):
         error.__cause__ = error.__context__ = None
     if _large and (shell := _shell()) is not None:
         _weaken_history(shell)

@@ -1,6 +1,5 @@
 """What the notebook's host lets a widget do. A hosted one may be older, or have no widgets."""
 
-import asyncio
 import contextlib
 import importlib.util
 import os
@@ -14,9 +13,9 @@ from IPython.core.getipython import get_ipython
 from packaging.version import Version
 
 from course_lib.core.settings import check_choice
+from course_lib.hardware.kernel import INTERRUPTS
 
 HAS_ANYWIDGET = importlib.util.find_spec("anywidget") is not None
-INTERRUPTS = (KeyboardInterrupt, asyncio.CancelledError)  # the second in a cell that awaits
 
 
 def is_live() -> bool:
