@@ -21,6 +21,7 @@ from course_lib.exact import EstimatedTarget, Target
 from course_lib.gpu_check.training import routes_of
 from course_lib.models.causal import load_causal
 from course_lib.models.language import Language
+from course_lib.models.tool import MAX_TURNS, TOOL_SECONDS
 from course_lib.models.tool.replies import ReplyEncoder
 from course_lib.race import Race
 from course_lib.routes import RLOO
@@ -457,6 +458,11 @@ def test_the_commands_train_and_measure_with_a_tool_in_a_file(course, chat, tmp_
     assert "kl_to_target" in with_tool["unreliable"] and "tool is random" in with_tool["warning"]
     _, out, err = course(measure)
     assert "was trained with a tool" in err and json.loads(out)["reward"] < with_tool["reward"] - 1
+
+
+def test_the_help_gives_the_tools_real_defaults(course):
+    said = " ".join(course("train --help")[1].split())
+    assert f"in a response ({MAX_TURNS})" in said and f"one call ({TOOL_SECONDS:g})" in said
 
 
 def test_the_example_charges_for_a_call_and_holds_out_other_products():

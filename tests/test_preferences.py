@@ -260,6 +260,23 @@ def test_a_bad_file_is_refused_with_its_name_place_and_cause(tmp_path, name, con
         read_preferences(saved(tmp_path, name, content))
 
 
+@pytest.mark.parametrize(
+    ("row", "hints"),
+    [
+        ({"prompt": "a"}, ["For prompts alone"]),
+        ({"prompt": "a", "good": "b", "bad": "c"}, ["It also has", "For prompts alone"]),
+        ({"prompt": "a", "rejected": "b", "good": "c"}, ["It also has"]),
+        ({"prompt": "a", "response_a": "b"}, []),
+        ({"prompt": "a", "chosen": "b", "rejected": ["is missing"], "id": 1}, []),
+    ],
+)
+def test_a_hint_goes_only_with_the_missing_column_that_it_could_explain(tmp_path, row, hints):
+    with pytest.raises(InputError) as refusal:
+        read_preferences(saved(tmp_path, "a.jsonl", as_lines([row])))
+    said = str(refusal.value)
+    assert [hint for hint in ("It also has", "For prompts alone") if hint in said] == hints
+
+
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_too_many_rows_are_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(records, "MAX_ROWS", 2)

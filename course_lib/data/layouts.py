@@ -121,6 +121,11 @@ LAYOUTS = (
 )
 FIELDS = {name for layout in LAYOUTS for name in layout.signs + layout.needs}
 FIELDS |= {*context.FIELDS, *_VOTES, *(name for names in _SCORES for name in names)}
+RESPONSES = {"chosen", "rejected", *_ARENA[1:], *_OPENAI[1:]}
+
+
+class MissingColumn(InputError):
+    """A row has the signs of a layout, but not all of its columns."""
 
 
 def layout_of(row: Any) -> Layout:
@@ -133,7 +138,7 @@ def layout_of(row: Any) -> Layout:
     layout = next((found for found in candidates if row.keys() & found.signs), LAYOUTS[-1])
     for name in layout.needs:
         if name not in row:
-            raise InputError(
+            raise MissingColumn(
                 f"the column {name!r} is missing. This layout needs {', '.join(layout.needs)}."
             )
     return layout

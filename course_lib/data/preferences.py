@@ -7,7 +7,15 @@ from typing import NamedTuple, overload
 
 from course_lib.data.chat import Render, as_transcript
 from course_lib.data.context import context_of, left_out
-from course_lib.data.layouts import FIELDS, LAYOUTS, Row, layout_of, texts_of
+from course_lib.data.layouts import (
+    FIELDS,
+    LAYOUTS,
+    RESPONSES,
+    MissingColumn,
+    Row,
+    layout_of,
+    texts_of,
+)
 from course_lib.data.records import Records, open_records
 from course_lib.data.report import Report, Skip
 from course_lib.data.sheet import column_name, tidied
@@ -81,12 +89,8 @@ def _preferences(path: Path, records: Records, render: Render, as_written: bool)
             report.skipped.setdefault(str(reason), []).append(number)
             continue
         except InputError as error:
-            others = ""
-            if records.ignored and "is missing" in str(error):
-                others += f" It also has: {_some(records.ignored)}."
-            if "'chosen' is missing" in str(error) and "rejected" not in row:
-                others += " For prompts alone, use read_prompts, or --prompts."
-            raise InputError(f"{path}, {records.unit} {number}: {error}{others}") from None
+            hints = _hints(row, records) if isinstance(error, MissingColumn) else ""
+            raise InputError(f"{path}, {records.unit} {number}: {error}{hints}") from None
         pairs.append(pair)
         for found, reasons in ((report.cut, sides.cut), (report.noted, sides.noted)):
             for why in reasons:
@@ -99,6 +103,13 @@ def _preferences(path: Path, records: Records, render: Render, as_written: bool)
             f"share. If it is in one of these columns, rename that: {_some(records.ignored)}."
         )
     return Preferences(pairs, report)
+
+
+def _hints(row: Row, records: Records) -> str:
+    hints = f" It also has: {_some(records.ignored)}." if records.ignored else ""
+    if not row.keys() & RESPONSES:
+        hints += " For prompts alone, use read_prompts, or --prompts."
+    return hints
 
 
 def _from_sheet(row: Row) -> Row:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
-from course_lib.core import Comparisons, Enumeration, Policy, Problem, Route, Update
+from torch import Tensor
+
+from course_lib.core import Batch, Comparisons, Enumeration, Policy, Problem, Route, Update
 from course_lib.core.problem import check_finite
 from course_lib.errors import InputError
 from course_lib.exact import Prediction, Target
@@ -12,6 +15,13 @@ from course_lib.maths.pair_losses import Side
 from course_lib.maths.preferences import win_chances
 from course_lib.routes.pair_route import PairRoute, Pairs
 from course_lib.routes.win_table import check_pair_count
+
+
+def _tools_logp(reference: Policy, batch: Batch) -> Tensor:
+    by_tool = batch.mask - batch.policy_mask
+    if not by_tool.any():  # which spares a network a pass over every response
+        return by_tool.sum(-1)
+    return reference.logp(batch).where(by_tool > 0, 0.0).sum(-1)
 
 
 @dataclass
@@ -41,9 +51,7 @@ class Population(Route):
         self._ref_logp = listed.logp(problem.reference)
         self._possible = self._ref_logp.isfinite()
         self._length = listed.batch.per_response(lambda b: b.policy_mask.sum(-1)).clamp_min(1)
-        self._tools_logp = listed.batch.per_response(
-            lambda some: problem.reference.logp(some).where(some.policy_mask == 0, 0.0).sum(-1)
-        )
+        self._tools_logp = listed.batch.per_response(partial(_tools_logp, problem.reference))
         self._drawn = listed.logp(route.sampler(problem.reference, problem.reference)).exp()
         if (self._drawn[~self._possible] > 0).any():
             raise InputError("The source can draw a response that the reference rules out.")

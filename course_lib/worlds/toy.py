@@ -23,13 +23,14 @@ _ATTEMPTS = {
     7: {"331": 4, "223": 3, "33": 9, "222": 6, "332": 6, "123": 5, "323": 4, "2222": 3},
     11: {"333": 14, "33": 9, "332": 5, "2222": 5, "223": 4, "123": 3},
 }
+TOY_PROMPTS = tuple(f"make {number}" for number in _ATTEMPTS)
 
 
 def toy_corpus() -> dict[str, list[str]]:
     """The attempts at each prompt that the toy's reference is fitted to."""
     return {
-        f"make {number}": [" ".join(digits) for digits in Counter(attempts).elements()]
-        for number, attempts in _ATTEMPTS.items()
+        prompt: [" ".join(digits) for digits in Counter(attempts).elements()]
+        for prompt, attempts in zip(TOY_PROMPTS, _ATTEMPTS.values(), strict=True)
     }
 
 

@@ -14,7 +14,7 @@ from course_lib.audit.pipeline import audit_loss
 from course_lib.audit.report import Audit
 from course_lib.core import World
 from course_lib.exact import Target
-from course_lib.worlds import toy_world
+from course_lib.worlds.toy import TOY_PROMPTS
 
 # With any of these imposed from outside, a change of config could not be confirmed.
 STALE = {"updates": 1, "minibatches": 1, "lag": 0, "temperature": 1}
@@ -62,7 +62,7 @@ def audit_config(
 
 
 def _is_all_but_solved_toy(audit: Audit) -> bool:
-    if audit.beta == 0 or audit.world.prompts != toy_world().prompts:
+    if audit.beta == 0 or tuple(audit.world.prompts) != TOY_PROMPTS:
         return False
     return abs(Target(audit.world, audit.beta).reward.mean().item() - 1) < 0.01
 

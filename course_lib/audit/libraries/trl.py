@@ -279,7 +279,8 @@ def _idle_constants(args: Any, values: Mapping[str, Any]) -> list[str]:
         for key in DPO_CONSTANTS
         if key in values and values[key] not in (0, fields[key].default)
     ]
-    idle = [key for key in given if loss({key: values[key] / 2}) == loss({})]
+    as_given = loss({}) if given else None
+    idle = [key for key in given if loss({key: values[key] / 2}) == as_given]
     return [
         f"With these settings TRL's loss does not read {key}, so it has no effect." for key in idle
     ]
