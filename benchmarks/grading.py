@@ -5,8 +5,10 @@ in a process of its own.
 """
 
 import argparse
+import heapq
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -56,8 +58,11 @@ def measure(submissions: int) -> dict[str, Any]:
         whole_class = seconds(partial(grade, "--class", folder))
     baseline = seconds(partial(grade, *sorted(SOLUTIONS.glob("*.ipynb"))))
     return {
-        "capstone_check_seconds": checks.pop("my_route"),
-        "slowest_other_check_seconds": max(checks.values()),
+        "median_check_seconds": statistics.median(checks.values()),
+        **{
+            f"{name}_check_seconds": checks[name]
+            for name in heapq.nlargest(8, checks, checks.__getitem__)
+        },
         "slowest_training_seconds": max(
             seconds(partial(two_runs, exercise)) for exercise in BY_NAME.values() if exercise.plug
         ),
