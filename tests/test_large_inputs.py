@@ -8,6 +8,7 @@ import math
 import tracemalloc
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -15,6 +16,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from course_lib.audit import audit_loss
+from course_lib.audit.expected_gradient import ExpectedGradient
+from course_lib.audit.pipeline import checked_job
+from course_lib.audit.simulation import tried_out
 from course_lib.core import ragged
 from course_lib.core.randomness import seeded
 from course_lib.data import read_preferences, read_prompts, text
@@ -75,6 +79,13 @@ def test_a_long_response_and_a_wide_prompt_cost_only_their_own_size(tmp_path):
             audit_loss(lambda logp: logp.sum(), world)
 
     assert megabytes(work) < 9  # one (prompt, response) tensor is 18
+
+
+def test_an_audit_makes_its_batches_a_chunk_at_a_time():
+    world = world_of(skewed(250, 250, long="w"))
+    job = checked_job(lambda logp, reward: (reward * logp.sum(-1)).sum(), world, group=32)
+    gradient = ExpectedGradient(tried_out(job), job.task, 2, np.random.default_rng(0))
+    assert megabytes(lambda: gradient(job.task.reference)) < 45  # all at once takes 72
 
 
 @pytest.mark.parametrize("name", ["exact", "dpo", "rejection"])

@@ -61,6 +61,8 @@ class ExpectedGradient:
         # Chunks are of one size, since a merged call's scale depends on it.
         self._chunks = math.ceil(width * turns * _batch_size(task) / CHUNK)
         self._batches = self._chunks * math.ceil(width * turns / self._chunks)
+        self._placed = np.full((self._batches, prompts), -1)  # the inserted response, if any
+        self._placed[self._batch, self._row] = self._inserted
         self._together = _draws_in_a_call(loss, self._batches * _batch_size(task))
 
     def __call__(self, policy: Floats) -> Floats:
@@ -106,18 +108,16 @@ class ExpectedGradient:
         total, tokens = np.zeros((kinds, *task.path.shape)), task.path.shape[1]
         for first in range(0, len(weights), self._together):
             draws = np.arange(first, min(first + self._together, len(weights)))
-            members, each = self._replaced[draws], np.arange(len(draws))[:, None]
-            responses = np.repeat(plain[draws, None], self._batches, axis=1)
-            responses[:, self._batch, self._row] = stratified[draws][:, self._row]
-            responses[each, self._batch, self._row, members[:, None]] = self._inserted
-            batches = responses.reshape(-1, *responses.shape[2:])
-            member = members.repeat(self._batches)
-            found = np.empty((len(batches), kinds, len(task.rows), tokens))
-            for chunk in np.split(np.arange(len(batches)), self._chunks):
-                inputs = sampler.inputs(task, policy, batches[chunk], optional)
+            found = np.empty((len(draws) * self._batches, kinds, len(task.rows), tokens))
+            for chunk in np.split(np.arange(len(found)), self._chunks):
+                draw, placed = draws[chunk // self._batches], self._placed[chunk % self._batches]
+                batches = np.where(placed[..., None] < 0, plain[draw], stratified[draw])
+                member, (batch, row) = self._replaced[draw], np.nonzero(placed >= 0)
+                batches[batch, row, member[batch]] = placed[batch, row]
+                inputs = sampler.inputs(task, policy, batches, optional)
                 derivatives = self._loss.derivatives(inputs, int(self._seeds[first])).numpy()
-                found[chunk] = derivatives[:, np.arange(len(chunk)), :, member[chunk]]
-            inserted = found[each * self._batches + self._batch, :, self._row]
+                found[chunk] = derivatives[:, np.arange(len(chunk)), :, member]
+            inserted = found[(draws - first)[:, None] * self._batches + self._batch, :, self._row]
             weight = weights[draws][:, self._row]
             total[:, self._inserted] += np.einsum("drkt,dr->krt", inserted, weight)
         return total * (task.path != PADDING)

@@ -132,7 +132,10 @@ class _Table:
         self._prefix = seed[:, None] * (task.node.max() + 1) + task.node
         self._first_of_prefix = np.unique(self._prefix, return_index=True)[1]
         self._ref_logp, self._reward = task.reference[task.path], task.reward.numpy().ravel()
-        self._paths = self._first_place[..., 0] + task.path.T  # (seed, token, response)
+        self._possible = np.flatnonzero(task.possible)  # one wide prompt pads all the others
+        self._last_of_prompt = task.possible.sum(-1).cumsum() - 1
+        # (seed, token, possible response)
+        self._paths = self._first_place[..., 0] + task.path[self._possible].T
 
     def normalised(self, logits: Floats) -> Floats:
         largest = np.maximum.reduceat(logits.ravel(), self._first_of_prefix)
@@ -144,17 +147,19 @@ class _Table:
         return self._sums(-np.exp(policy) * policy).take(self._prefix)
 
     def response_logp(self, policy: Floats) -> Tensor:
-        return torch.from_numpy(self._response_logp(policy))
+        logp = np.full((len(policy), *self._task.possible.shape), -np.inf)
+        logp[:, self._task.possible] = self._possible_logp(policy)
+        return torch.from_numpy(logp)
 
     def draw(self, policy: Floats, random: np.random.Generator) -> Ints:
         """Responses, with the axes (seed, prompt, group)."""
-        chance = np.exp(self._response_logp(policy))
+        chance = np.exp(self._possible_logp(policy))
         running = chance.cumsum()
-        high = running.reshape(chance.shape)[..., -1:]
+        high = running.reshape(chance.shape)[:, self._last_of_prompt, None]
         low = np.append(0.0, high.ravel()[:-1]).reshape(high.shape)
-        points = low + (high - low) * random.random((*chance.shape[:2], self._task.group))
+        points = low + (high - low) * random.random((*high.shape[:2], self._task.group))
         drawn = running.searchsorted(np.minimum(points, np.nextafter(high, 0)), side="right")
-        return drawn % len(self._reward)
+        return self._possible[drawn % len(self._possible)]
 
     def batch(self, responses: Ints, old: Floats, drawing: Floats) -> tuple[Ints, Inputs]:
         """Each token's place, and the loss's arguments at the start of a step."""
@@ -187,12 +192,8 @@ class _Table:
         """Over the branches of each seed's each prefix."""
         return np.bincount(self._prefix.ravel(), values.ravel())
 
-    def _response_logp(self, policy: Floats) -> Floats:
-        possible = self._task.possible
-        summed = (
-            self._task.with_real_tool(policy).take(self._paths).sum(1).reshape(-1, *possible.shape)
-        )
-        return np.where(possible, summed, -np.inf)
+    def _possible_logp(self, policy: Floats) -> Floats:
+        return self._task.with_real_tool(policy).take(self._paths).sum(1)
 
 
 def _at(places: Ints, values: Floats) -> Tensor:
