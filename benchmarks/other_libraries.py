@@ -1,6 +1,6 @@
 """Audit OpenRLHF's KL penalty and SkyRL's MaxRL, with their own code.
 
-python -m pip install --no-deps --target ../other-site openrlhf==0.11.2 skyrl==0.4.0
+pip install --no-deps --ignore-requires-python --target ../other-site openrlhf==0.11.2 skyrl==0.4.0
 PYTHONPATH=../other-site python benchmarks/other_libraries.py
 
 Their modules import DeepSpeed and Ray, so the definitions are compiled from the installed source.

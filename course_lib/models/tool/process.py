@@ -17,6 +17,8 @@ import weakref
 from collections.abc import Mapping
 from typing import IO, Any, Literal, NamedTuple
 
+import psutil
+
 from course_lib.errors import InputError
 
 STARTING_SECONDS = 120  # for the tool's imports, which are no call's time
@@ -105,9 +107,7 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
     """With any programs that the tool has started."""
     if process.returncode is None:  # once it has been waited for, its id may be another's
         if sys.platform == "win32":
-            whole_tree = ["taskkill", "/F", "/T", "/PID", str(process.pid)]
-            with contextlib.suppress(OSError):
-                subprocess.run(whole_tree, capture_output=True, check=False)
+            _kill_descendants(process.pid)
         else:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -116,3 +116,10 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
     assert process.stdin is not None
     with contextlib.suppress(OSError):
         process.stdin.close()
+
+
+def _kill_descendants(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
