@@ -32,6 +32,7 @@ TESTS = [
     "tests/test_cli.py",
     "tests/test_table_file.py",
     "tests/test_preferences.py",
+    "tests/test_train.py",
     "tests/test_chat_tools.py",
     "notebooks/00_start_here.ipynb",
     "notebooks/02_the_target.ipynb",
