@@ -248,6 +248,21 @@ def test_no_table_of_fits_is_printed_where_no_beta_fits(audit, monkeypatch):
     assert status == 0 and "other-beta" in out and "fits best" not in out and "nan" not in out
 
 
+def test_of_many_prompts_only_the_extreme_fits_are_printed(audit, monkeypatch):
+    many = {f"p{n}": 1.0 + n * 7 % 30 for n in range(30)} | {"tied": math.nan}
+    monkeypatch.setattr(
+        audit_plan,
+        "audit_loss",
+        lambda *given, **named: replace(audit_loss(*given, **named), effective_beta_by_prompt=many),
+    )
+    table = audit(f"m.py:halved {QUICK}")[1].partition("fits best")[2]
+    rows = [line.split() for line in table.splitlines()]
+    shown = [float(row[1]) for row in rows if row and row[0] in many]
+    assert shown == [1, 2, 3, 4, 5, 26, 27, 28, 29, 30] and "of 30 prompts" in table
+    in_json = json.loads(audit(f"m.py:halved {QUICK} --json")[1])["effective_beta_by_prompt"]
+    assert in_json.keys() == many.keys()
+
+
 def test_a_report_claims_no_training_or_groups_that_it_did_not_have(audit):
     assert "nothing was trained" in " ".join(audit(f"m.py:rloo --beta 0 {QUICK}")[1].split())
     assert "on pairs: target" in audit(f"m.py:dpo {QUICK}")[1]

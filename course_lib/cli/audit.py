@@ -19,6 +19,7 @@ from course_lib.worlds import write_table
 
 WIDEST = 100  # characters in a line of a report
 HEADINGS_WIDTH, COLUMN_WIDTH = 20, 20
+FITS_AT_EACH_END = 5  # a row for each of many prompts would push the verdict off the screen
 
 
 def run(arguments: Namespace) -> int:
@@ -42,9 +43,7 @@ def run(arguments: Namespace) -> int:
     elif len(reports) > 1:
         _print_comparison(reports)
     elif report.beta:
-        fits = [*report.effective_beta_by_prompt.items(), ("all", report.effective_beta)]
-        if fits := [(prompt, beta) for prompt, beta in fits if not math.isnan(beta)]:
-            print_table("The β that fits best:", ["prompt", "β"], fits)
+        _print_fits(report)
 
     if arguments.save:
         write_table(arguments.save, report.world, report.policy)
@@ -71,6 +70,22 @@ def _check_outputs(arguments: Namespace) -> None:
 
 def _width() -> int:
     return max(HEADINGS_WIDTH + COLUMN_WIDTH, min(WIDEST, shutil.get_terminal_size().columns))
+
+
+def _print_fits(report: Audit) -> None:
+    title, few = "The β that fits best:", FITS_AT_EACH_END
+    fits = [fit for fit in report.effective_beta_by_prompt.items() if not math.isnan(fit[1])]
+    if len(fits) > 2 * few:
+        title = (
+            f"The β that fits best, for the lowest {few} and the highest {few} of {len(fits):,} "
+            "prompts. --json has them all."
+        )
+        fits.sort(key=lambda fit: fit[1])
+        del fits[few:-few]
+    if not math.isnan(report.effective_beta):
+        fits.append(("all", report.effective_beta))
+    if fits:
+        print_table(title, ["prompt", "β"], fits)
 
 
 def _print_comparison(reports: Mapping[str, Audit]) -> None:
