@@ -217,6 +217,19 @@ def test_the_recorded_numbers_are_the_librarys(toy, chapter, make):
         assert numbers_in(scene) == approx(numbers_in(view.canvas.scene), rel=5e-3, abs=1e-4)
 
 
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_curve_looks_the_same_in_each_chart_of_a_widget(path):
+    for recorded in recording.read_recordings(path).values():
+        charts = recording.unpacked(recorded, recorded["scenes"][-1])["charts"]
+        looks = {
+            (mark["name"], mark["kind"], mark["colour"])
+            for chart in charts
+            for mark in chart["marks"]
+            if mark["name"] and mark["kind"] in ("line", "dashes")
+        }
+        assert len(looks) == len({name for name, *_ in looks}), sorted(looks)
+
+
 def test_a_learners_copy_builds_and_keeps_their_answers_private(tmp_path):
     (tmp_path / "README.md").write_text("# Title")
     new = nbformat.v4

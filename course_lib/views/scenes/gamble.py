@@ -31,7 +31,8 @@ def gamble_scene(reliability: float, beta: float, stakes: str) -> Scene:
     ends = call_log_odds(along, beta, stakes)
     logp = {name: logsigmoid(torch.stack([x, -x], -1)) for name, x in ends.items()}
     calls = {name: x.sigmoid() for name, x in ends.items()}
-    nats = {name: kl(logp[name], logp[TARGET]).clamp_min(FLOOR) for name in ("rejection", "dpo")}
+    # In this order, rejection is the dashed curve in both charts.
+    nats = {name: kl(logp[name], logp[TARGET]).clamp_min(FLOOR) for name in ("dpo", "rejection")}
 
     def chart(title: str, series: dict[str, Tensor], y_axis: Axis) -> Chart:
         curves = {name: (along.tolist(), y.tolist()) for name, y in series.items()}
