@@ -23,6 +23,7 @@ from course_lib.grading.exercise import Result, Status
 from course_lib.grading.exercises import BY_NOTEBOOK
 from course_lib.grading.notebook_file import read_notebook
 from course_lib.grading.submission import Submission
+from course_lib.processes import descendants, kill_all
 
 STEPS_PER_SUBMISSION = 10  # its whole time is this many times the limit on one step
 STARTING_SECONDS = 120  # for the worker's own imports, which are not the learner's time
@@ -114,14 +115,12 @@ class _Grading:
                     return f"Python took over {STARTING_SECONDS:g} s to start. Is the machine busy?"
                 if self._step and now - since > limits.seconds:
                     return f"it ran for over {limits.seconds:g} s. Is there an endless loop?"
-                family.update(_descendants(worker))
+                family.update(descendants(worker))
                 if _memory(family) > limits.gib * 2**30:
                     return f"it needed more than {limits.gib:g} GiB of memory."
             return "it ended its own process."
         finally:
-            for process in family.union(_descendants(worker)):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            kill_all(family.union(descendants(worker)))
             worker.wait()
 
     def _follow(self, log: BinaryIO) -> bool:
@@ -146,13 +145,6 @@ def _start_worker(job: Path, log: Path) -> psutil.Popen:
         stderr=subprocess.DEVNULL,
         env={**os.environ, "OMP_NUM_THREADS": "1"},
     )
-
-
-def _descendants(worker: psutil.Popen) -> list[psutil.Process]:
-    try:
-        return worker.children(recursive=True)
-    except psutil.Error:
-        return []
 
 
 def _memory(family: set[psutil.Process]) -> int:

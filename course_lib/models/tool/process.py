@@ -20,6 +20,7 @@ from typing import IO, Any, Literal, NamedTuple
 import psutil
 
 from course_lib.errors import InputError
+from course_lib.processes import descendants, kill_all
 
 STARTING_SECONDS = 120  # for the tool's imports, which are no call's time
 _START = (
@@ -107,7 +108,8 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
     """With any programs that the tool has started."""
     if process.returncode is None:  # once it has been waited for, its id may be another's
         if sys.platform == "win32":
-            _kill_descendants(process.pid)
+            with contextlib.suppress(psutil.Error):
+                kill_all(descendants(psutil.Process(process.pid)))
         else:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -116,10 +118,3 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
     assert process.stdin is not None
     with contextlib.suppress(OSError):
         process.stdin.close()
-
-
-def _kill_descendants(pid: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
