@@ -13,10 +13,9 @@ import torch
 
 from course_lib.core import Policy, World
 from course_lib.data import read_dataset
+from course_lib.models.pretrained import CHAT_MODEL
 from course_lib.tuning import train
 from examples.verifiable.tasks import TASKS, Row, is_right, split
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def opening(task: str, row: Row) -> str:
@@ -42,7 +41,7 @@ def measure(task: str, seed: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         result = train(
             folder,
-            model=MODEL,
+            model=CHAT_MODEL,
             prompts=prompts,
             held_out=held_out,
             reward=is_right,

@@ -5,19 +5,20 @@ python -m benchmarks.chat_tool [--steps N] [--seed N]
 
 import argparse
 import tempfile
+from typing import cast
 
 import torch
 
-from benchmarks.chat_gains import MODEL
+from course_lib.models.pretrained import CHAT_MODEL
+from course_lib.prompt import Prompt
 from course_lib.tuning import train
 from course_lib.tuning.samples import Samples
 from examples.calculator import calculator as example
 
 
-def shares(samples: Samples, kind: str, held_out: list[dict[str, object]]) -> tuple[float, float]:
+def shares(samples: Samples, kind: str) -> tuple[float, float]:
     """Of the responses to one kind of product, those that call and those that are right."""
-    questions = [str(row["prompt"]) for row in held_out if row["kind"] == kind]
-    chosen = torch.tensor([any(q in rendered for q in questions) for rendered in samples.prompts])
+    chosen = torch.tensor([cast(Prompt, p).columns["kind"] == kind for p in samples.prompts])
     charged = torch.tensor([[text.count("calc(") for text in row] for row in samples.responses])
     called = samples.counts["tool_calls"] > 0
     is_right = samples.rewards + example.PRICE * charged > 0.5
@@ -29,7 +30,7 @@ def measure(steps: int, seed: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         result = train(
             folder,
-            model=MODEL,
+            model=CHAT_MODEL,
             prompts=prompts,
             held_out=held_out,
             reward=example.reward,
@@ -46,7 +47,7 @@ def measure(steps: int, seed: int) -> str:
         )
     said = [f"reward {result.before.rewards.mean():.2f} → {result.after.rewards.mean():.2f}"]
     for kind in ("small", "large"):
-        was, now = (shares(samples, kind, held_out) for samples in (result.before, result.after))
+        was, now = (shares(samples, kind) for samples in (result.before, result.after))
         said.append(f"{kind}: calls {was[0]:.2f} → {now[0]:.2f}, right {was[1]:.2f} → {now[1]:.2f}")
     return "; ".join(said)
 
